@@ -1,0 +1,105 @@
+"""What types cannot say about a config: tidy forms of its values, and rules that span keys."""
+
+import re
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec.structs import replace
+
+from jan_api.config.schema import Config, Provider
+from jan_api.config.tables import join_key, suggest
+
+GROUP_PREFIX = "group/"
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[ -~]*")
+_KEY = re.compile(r"[!-~]+")
+_KEY_FIX = "a key is one word of plain ASCII; remove it or paste it again"
+_PER_REQUEST_FIELDS = ("model", "messages", "input", "stream")
+
+
+def tidy(config: Config) -> Config:
+    server = config.server
+    server = replace(
+        server,
+        host=server.host.strip().strip("[]"),
+        prefix=f"/{server.prefix.strip().strip('/')}".rstrip("/"),
+        api_key=server.api_key and server.api_key.strip(),
+    )
+    providers = {name: _tidy_provider(provider) for name, provider in config.providers.items()}
+    return replace(config, server=server, providers=providers)
+
+
+def _tidy_provider(provider: Provider) -> Provider:
+    keys = provider.api_keys if provider.api_key is None else [provider.api_key, *provider.api_keys]
+    return replace(
+        provider,
+        base_url=provider.base_url.strip().rstrip("/"),
+        api_key=None,
+        api_keys=list(dict.fromkeys(key.strip() for key in keys)),
+    )
+
+
+def find_problems(config: Config) -> Iterator[str]:
+    server = config.server
+    if server.api_key is not None and not _KEY.fullmatch(server.api_key):
+        yield f"server.api_key: {_KEY_FIX}"
+    if not re.fullmatch(r"(/[\w.~-]+)*", server.prefix, re.ASCII):
+        yield 'server.prefix: write a plain path, such as "/v1"'
+    if server.redis_url and not server.redis_url.startswith(("redis://", "rediss://", "unix://", "${")):
+        yield 'server.redis_url: write a URL such as "redis://127.0.0.1:6379"'
+    for name, provider in config.providers.items():
+        yield from _provider_problems(name, provider)
+    for name, model in config.models.items():
+        key = f"{join_key('models', name)}.defaults"
+        for field in filter(model.defaults.__contains__, _PER_REQUEST_FIELDS):
+            yield f"{key}.{field}: each request sets this itself; remove it"
+        if msgspec.json.decode(msgspec.json.encode(model.defaults)) != model.defaults:
+            yield f"{key}: JSON has no dates, nan or inf; use strings and plain numbers"
+    for name, tool_server in config.tools.servers.items():
+        if bool(tool_server.command) == bool(tool_server.url):
+            yield f"{join_key('tools.servers', name)}: give either `command` or `url`"
+    yield from _name_problems(config)
+
+
+def _provider_problems(name: str, provider: Provider) -> Iterator[str]:
+    key = join_key("providers", name)
+    if not name or "/" in name or name == "group":
+        yield f"{key}: a provider's name cannot be empty, be `group` or hold a slash; rename it"
+    if "${" not in provider.base_url and not _is_base_url(provider.base_url):
+        example = "http://127.0.0.1:8080/v1"
+        yield f'{key}.base_url: write an http or https URL with no password, such as "{example}"'
+    if not all(_KEY.fullmatch(api_key) for api_key in provider.api_keys):
+        yield f"{key}.api_keys: {_KEY_FIX}"
+    for header, value in provider.headers.items():
+        if not (_HEADER_NAME.fullmatch(header) and _HEADER_VALUE.fullmatch(value)):
+            yield f"{join_key(f'{key}.headers', header)}: a header is one line of plain ASCII; correct it"
+
+
+def _is_base_url(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        is_http = url.scheme in ("http", "https") and url.port != 0
+    except ValueError:
+        return False
+    return is_http and bool(url.hostname) and "@" not in url.netloc and bool(_KEY.fullmatch(text))
+
+
+def _name_problems(config: Config) -> Iterator[str]:
+    """Aliases and groups lead to other names; each must lead somewhere, and never back to itself."""
+    links = {f"{GROUP_PREFIX}{name}": group.members for name, group in config.groups.items()}
+    groups = list(links)
+    links |= {name: [target] for name, target in config.aliases.items()}
+    for name, targets in links.items():
+        key = join_key("aliases", name)
+        if name not in config.aliases:
+            key = f"{join_key('groups', name.removeprefix(GROUP_PREFIX))}.members"
+        for target in targets:
+            if target.startswith(GROUP_PREFIX) and target not in links:
+                yield f"{key}: there is no `{target}`; {suggest(target, groups) if groups else 'add it'}"
+        reached, frontier = set[str](), set(targets)
+        while frontier:
+            reached |= frontier
+            frontier = {onward for step in frontier for onward in links.get(step, ())} - reached
+        if name in reached:
+            yield f"{key}: `{name}` leads back to itself; point it at a model"

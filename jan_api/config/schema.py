@@ -1,0 +1,113 @@
+"""The tables of the config file. After loading, paths are absolute and key chains are merged."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import platformdirs
+from msgspec import Meta, Struct, field
+
+Kind = Literal[
+    "generic", "llama.cpp", "mlx", "ollama", "openai", "anthropic", "gemini", "deepseek", "mistral"
+]
+Count = Annotated[int, Meta(gt=0)]
+Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+
+
+class Table(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class Server(Table, frozen=True, kw_only=True):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65_535)] = 1337
+    prefix: str = "/v1"
+    api_key: str | None = None
+    allow_anonymous: bool = False
+    trusted_hosts: list[str] = []
+    data_dir: Path = field(default_factory=lambda: platformdirs.user_data_path("jan-api"))
+    jan_data_dir: Path | None = None
+    max_body_mb: Annotated[float, Meta(gt=0, le=4096)] = 64
+    max_requests: Count = 512
+    redis_url: str | None = None
+    drain_timeout: Seconds = 60
+    comment_heartbeats: bool = True
+
+
+class Provider(Table, frozen=True, kw_only=True):
+    base_url: str
+    api_key: str | None = None
+    api_keys: list[str] = []
+    models: list[str] = []
+    # None: implied by a well-known base_url, else generic.
+    kind: Kind | None = None
+    dialect: Literal["auto", "openai", "anthropic"] = "auto"
+    headers: dict[str, str] = {}
+    drop_fields: list[str] = []
+    first_token_timeout: Seconds | None = None
+    idle_timeout: Seconds = 120
+
+
+class LlamaCppEngine(Table, frozen=True, kw_only=True):
+    models_dir: Path | None = None
+    # Further GGUF files, or folders of them.
+    models: list[Path] = []
+    # None: llama-server from PATH, else the one that Jan bundles.
+    command: str | None = None
+    args: list[str] = []
+
+
+class MlxEngine(Table, frozen=True, kw_only=True):
+    # Hugging Face repos or safetensors folders.
+    models: list[str] = []
+    args: list[str] = []
+
+
+class Engines(Table, frozen=True, kw_only=True):
+    llamacpp: LlamaCppEngine | None = None
+    mlx: MlxEngine | None = None
+
+
+class Group(Table, frozen=True, kw_only=True):
+    members: Annotated[list[str], Meta(min_length=1)]
+    strategy: Literal["order", "round_robin", "least_busy"] = "order"
+
+
+class Model(Table, frozen=True, kw_only=True):
+    defaults: dict[str, Any] = {}
+    context_window: Count | None = None
+    max_output_tokens: Count | None = None
+    # None: find out from the upstream's answer.
+    vision: bool | None = None
+    prefill: bool | None = None
+
+
+class ToolServer(Table, frozen=True, kw_only=True):
+    command: str | None = None
+    args: list[str] = []
+    env: dict[str, str] = {}
+    cwd: Path | None = None
+    url: str | None = None
+    headers: dict[str, str] = {}
+    # None: stdio for a command; for a url, whichever of the other two the server speaks.
+    type: Literal["stdio", "http", "sse"] | None = None
+    timeout: Seconds | None = None
+
+
+class Tools(Table, frozen=True, kw_only=True):
+    enabled: bool = False
+    allow: list[str] = field(default_factory=lambda: ["*"])
+    deny: list[str] = []
+    ask: list[str] = []
+    timeout: Seconds = 30
+    mcp_config: Path | None = None
+    servers: dict[str, ToolServer] = {}
+
+
+class Config(Table, frozen=True, kw_only=True):
+    server: Server = field(default_factory=Server)
+    providers: dict[str, Provider] = {}
+    engines: Engines = field(default_factory=Engines)
+    groups: dict[str, Group] = {}
+    aliases: dict[str, str] = {}
+    models: dict[str, Model] = {}
+    tools: Tools = field(default_factory=Tools)

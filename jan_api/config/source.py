@@ -1,0 +1,58 @@
+"""Finds and loads the config file."""
+
+import os
+import tomllib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from jan_api.config.rules import find_problems, tidy
+from jan_api.config.schema import Config
+from jan_api.config.tables import TableReader
+from jan_api.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class ConfigSource:
+    """Where the config comes from, so that it can be loaded again when the file changes."""
+
+    path: Path
+    # A file that was asked for by name must exist; the one in the user's folder need not.
+    required: bool = True
+    # Lays the command line over each version of the file.
+    adjust: Callable[[Config], Config] = lambda config: config
+
+    @classmethod
+    def find(cls, option: str | Path | None = None) -> "ConfigSource":
+        if named := option or os.environ.get("JAN_API_CONFIG"):
+            return cls(Path(named).expanduser().absolute())
+        return cls(platformdirs.user_config_path("jan-api") / "config.toml", required=False)
+
+    def load(self, needs: Sequence[str] = ("",)) -> Config:
+        """`needs` lists the keys, by prefix, whose variables must be set. Others keep their `${NAME}`."""
+        reader = TableReader(self.path.parent, needs)
+        config = reader.read(self._parse(), Config)
+        if not reader.problems:
+            config = tidy(config)
+        if problems := reader.problems or list(find_problems(config)):
+            raise self.error(*problems)
+        return self.adjust(config)
+
+    def error(self, *problems: str) -> ConfigError:
+        return ConfigError(*(f"{self.path}: {problem}" for problem in problems))
+
+    def _parse(self) -> dict[str, object]:
+        try:
+            return tomllib.loads(self.path.read_text(encoding="utf-8-sig"))
+        except FileNotFoundError:
+            if self.required:
+                raise self.error("no such file; correct the path, or write it with `jan-api init`") from None
+            return {}
+        except OSError as error:
+            raise self.error(f"cannot be read: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise self.error("is not UTF-8 text; save it as UTF-8") from None
+        except tomllib.TOMLDecodeError as error:
+            raise self.error(f"is not valid TOML: {error}") from None

@@ -1,0 +1,106 @@
+"""Turns parsed TOML into typed tables, and reports every problem by its key."""
+
+import difflib
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+T = TypeVar("T")
+_VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
+_TOML_NAMES = {"`str`": "a string in quotes", "`int`": "a whole number", "`float`": "a number"} | {
+    "`bool`": "true or false",
+    "`array`": "a list in [brackets]",
+    "`object`": "a table",
+}
+
+
+def join_key(parent: str, name: str) -> str:
+    name = name if re.fullmatch(r"[\w-]+", name) else msgspec.json.encode(name).decode()
+    return f"{parent}.{name}" if parent else name
+
+
+def suggest(name: str, known: Sequence[str]) -> str:
+    nearest = difflib.get_close_matches(name.lower(), known, n=1)
+    return f"did you mean `{nearest[0]}`?" if nearest else f"use one of: {', '.join(known)}"
+
+
+class TableReader:
+    """Paths are taken from `folder`. An unset variable is a problem only under the keys in `needs`."""
+
+    def __init__(self, folder: Path, needs: Sequence[str] = ("",)) -> None:
+        self.problems: list[str] = []
+        self._folder = folder
+        self._needs = tuple(needs)
+
+    def read(self, value: object, table: type[T], key: str = "") -> T:
+        """The result is only meaningful if `problems` stays empty."""
+        result: T = self._read(value, inspect.type_info(table), table, key)
+        return result
+
+    def _read(self, value: object, info: inspect.Type, annotation: Any, key: str) -> Any:
+        shape = info.types[0] if isinstance(info, inspect.UnionType) else info
+        if isinstance(value, dict) and isinstance(shape, inspect.StructType):
+            return self._read_table(value, shape, key)
+        if isinstance(value, dict) and isinstance(shape, inspect.DictType):
+            item_type = annotation.__args__[1]
+            return {
+                name: self._read(item, shape.value_type, item_type, join_key(key, name))
+                for name, item in value.items()
+            }
+        known = len(self.problems)
+        value = self._expand(value, key)
+        if len(self.problems) > known:
+            return None
+        if isinstance(shape, inspect.LiteralType) and isinstance(value, str):
+            if value.lower() not in shape.values:
+                choices = [str(choice) for choice in shape.values]
+                self.problems.append(f"{key}: `{value}` is not a choice here; {suggest(value, choices)}")
+            return value.lower()
+        try:
+            # Not strict, so that a number can come from a variable.
+            return msgspec.convert(value, annotation, strict=False, dec_hook=self._read_path)
+        except msgspec.ValidationError as error:
+            expected = str(error).replace(" | null", "").split(", got")[0].split(" - at")[0]
+            expected = re.sub(r"`\w+`", lambda name: _TOML_NAMES.get(name[0], name[0]), expected)
+            each = " for each item" if " - at `$[" in str(error) else ""
+            self.problems.append(f"{key}: {expected[0].lower()}{expected[1:]}{each}")
+            return None
+
+    def _read_table(self, value: dict[str, object], shape: inspect.StructType, key: str) -> Any:
+        known = len(self.problems)
+        fields = {field.name: field for field in shape.fields}
+        annotations = {field.name: field.type for field in msgspec.structs.fields(shape.cls)}
+        values = {}
+        for name, item in value.items():
+            if name in fields:
+                values[name] = self._read(item, fields[name].type, annotations[name], join_key(key, name))
+            else:
+                self.problems.append(f"{join_key(key, name)}: unknown key; {suggest(name, list(fields))}")
+        for name, field in fields.items():
+            if field.required and name not in value:
+                self.problems.append(f"{join_key(key, name)}: missing; add it")
+        return shape.cls(**values) if len(self.problems) == known else None
+
+    def _read_path(self, _: type, value: object) -> Path:
+        if not isinstance(value, str) or not value:
+            raise TypeError("Expected a path in quotes")
+        return self._folder / os.path.expanduser(value)
+
+    def _expand(self, value: object, key: str) -> object:
+        if isinstance(value, list):
+            return [self._expand(item, key) for item in value]
+        if not isinstance(value, str):
+            return value
+
+        def lookup(match: re.Match[str]) -> str:
+            found = os.environ.get(match[1])
+            if not found and key.startswith(self._needs):
+                self.problems.append(f"{key}: the variable {match[1]} is unset or empty; export it")
+            return found or match[0]
+
+        return _VARIABLE.sub(lookup, value)

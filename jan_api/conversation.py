@@ -1,0 +1,140 @@
+"""The neutral form of a request, which every dialect is read into and written from.
+
+`source` is the wire object that a value was read from. A writer of the same dialect lays its own
+fields over it, so fields that we do not know survive a repair.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Json = dict[str, Any]
+DialectName = Literal["chat", "messages", "responses"]
+
+
+class Text(Struct):
+    text: str
+    source: Json | None = None
+
+
+class Media(Struct):
+    """An image, document or sound, given as base64 `data` or by `url`."""
+
+    kind: Literal["image", "document", "audio"]
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
+    name: str = ""
+    detail: str = ""
+    source: Json | None = None
+
+
+class Reasoning(Struct):
+    """A model's thinking. Only the `issuer` can verify the `signature`, so only it gets that back.
+
+    For "redacted" the signature is Anthropic's encrypted block, and for "details" it is the JSON of
+    OpenRouter's `reasoning_details`.
+    """
+
+    text: str = ""
+    signature: str = ""
+    issuer: Literal["", "anthropic", "redacted", "details"] = ""
+
+
+class ToolCall(Struct):
+    """`arguments` is JSON text, possibly cut off. `signature` is Gemini's thought signature."""
+
+    id: str
+    name: str
+    arguments: str = ""
+    signature: str = ""
+    source: Json | None = None
+
+
+class ToolReference(Struct):
+    """Makes a deferred tool available from here on."""
+
+    name: str
+    source: Json | None = None
+
+
+class Opaque(Struct):
+    """Content that only its own dialect can express."""
+
+    label: str
+    source: Json
+
+
+Content = Text | Media | ToolReference | Opaque
+
+
+class ToolResult(Struct):
+    call_id: str
+    content: list[Content]
+    is_error: bool = False
+    source: Json | None = None
+
+
+Block = Content | Reasoning | ToolCall | ToolResult
+
+
+class Message(Struct):
+    """A "tool" message holds the results of the assistant message before it, and nothing else."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    blocks: list[Block]
+    source: Json | None = None
+
+
+class Tool(Struct, frozen=True, eq=False):
+    """Compared by identity: reuse the same objects and the work done on them is reused too.
+
+    A `hosted` tool names a type that its vendor runs, such as web search, and has no schema.
+    """
+
+    name: str
+    description: str
+    schema: Json
+    strict: bool | None = None
+    deferred: bool = False
+    hosted: str = ""
+    source: Json | None = None
+
+
+class ToolChoice(Struct, frozen=True):
+    mode: Literal["auto", "none", "required", "named"]
+    name: str = ""
+
+
+class OutputFormat(Struct):
+    """Asks for JSON; without a schema, any object will do."""
+
+    schema: Json | None = None
+    name: str = "output"
+    strict: bool | None = None
+    description: str | None = None
+
+
+class Thinking(Struct):
+    """How much to reason. An `effort` of "none" turns it off; an empty one leaves it to the model."""
+
+    effort: str = ""
+    budget: int | None = None
+
+
+class Prompt(Struct):
+    """The system prompt is the run of "system" messages at the start."""
+
+    dialect: DialectName
+    messages: list[Message]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice | None = None
+    parallel_tools: bool | None = None
+    max_tokens: int | None = None
+    stop: list[str] = []
+    # Under their chat names: temperature, top_p, top_k, seed and so on.
+    sampling: Json = {}
+    output_format: OutputFormat | None = None
+    thinking: Thinking | None = None
+    # Fields in use that no other dialect can honour.
+    untranslatable: list[str] = []

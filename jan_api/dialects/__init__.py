@@ -1,0 +1,1 @@
+"""Codecs between each API's wire format and the neutral model. They do no I/O."""

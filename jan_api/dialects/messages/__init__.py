@@ -1,0 +1,1 @@
+"""Anthropic Messages, spoken by clients and by upstreams."""

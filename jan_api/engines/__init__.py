@@ -1,0 +1,1 @@
+"""The llama.cpp and MLX servers that the gateway starts and watches."""

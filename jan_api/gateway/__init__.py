@@ -1,0 +1,1 @@
+"""One call from request to answer, built from the packages below this one."""

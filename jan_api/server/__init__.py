@@ -1,0 +1,1 @@
+"""Serving under gunicorn: its settings, our worker, draining."""

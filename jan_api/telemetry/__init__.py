@@ -1,0 +1,1 @@
+"""What is kept about each call: a log line, a usage row, metrics."""

@@ -1,0 +1,1 @@
+"""The server-side tool loop and its MCP servers."""

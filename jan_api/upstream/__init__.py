@@ -1,0 +1,1 @@
+"""Where models live and how to reach them: catalog, quirks, failover, transport."""

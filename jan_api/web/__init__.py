@@ -1,0 +1,1 @@
+"""The Flask app: guards, a blueprint per dialect, and the operator's routes."""
