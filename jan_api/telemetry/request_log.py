@@ -1,0 +1,67 @@
+"""One line on stderr for each request, and one for each of its tool calls."""
+
+import select
+import sys
+import time
+from collections.abc import Iterator
+
+from jan_api.call import Call
+from jan_api.telemetry.row import NAME_LIMIT, Row
+from jan_api.telemetry.text import printable
+
+
+def write_lines(finished: list[tuple[Call, Row]]) -> None:
+    """Bypasses `logging`, which would cost more than all the rest of a call's bookkeeping."""
+    # A pipe keeps a write of up to PIPE_BUF bytes whole, so the lines of several workers never mix.
+    chunk = ""
+    for line in _lines(finished):
+        if chunk and (len(chunk) + len(line) > select.PIPE_BUF or not line.isascii()):
+            _emit(chunk)
+            chunk = ""
+        chunk += line
+    if chunk:
+        _emit(chunk)
+
+
+def _emit(chunk: str) -> None:
+    sys.stderr.write(chunk)
+    sys.stderr.flush()
+
+
+def _lines(finished: list[tuple[Call, Row]]) -> Iterator[str]:
+    second, stamp = -1, ""
+    for call, row in finished:
+        if second != int(row.ended_at):
+            second = int(row.ended_at)
+            stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(second))
+        for run in call.tool_runs:
+            server, tool = (_value(printable(name, NAME_LIMIT)) for name in (run.server, run.tool))
+            yield (
+                f"{stamp} {row.id} TOOL server={server} tool={tool} "
+                f"outcome={run.outcome} duration={run.duration_ms:.0f}ms\n"
+            )
+        method = _value(printable(call.method, 20))
+        yield f"{stamp} {row.id} {method} {row.route or '-'} {row.status}{_fields(row)}\n"
+
+
+def _fields(row: Row) -> str:
+    text = f" key={_value(row.key_name)}" if row.key_name else ""
+    if row.model_asked or row.model_used:
+        text += f" model={_value(row.model_asked)} used={_value(row.model_used)}"
+    if row.first_token_ms is not None:
+        text += f" ttft={row.first_token_ms:.0f}ms"
+    text += f" duration={row.duration_ms:.0f}ms"
+    if row.model_used or row.input_tokens:
+        text += f" in={row.input_tokens} cached={row.cached_tokens} out={row.output_tokens}"
+    if row.attempts > 1:
+        text += f" attempts={row.attempts}"
+    if row.failure:
+        text += f" error={_value(row.failure)}"
+    return text
+
+
+def _value(text: str) -> str:
+    """Quotes text that could pass for more than one field."""
+    if " " in text or '"' in text or "=" in text or "\\" in text:
+        return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    return text or "-"

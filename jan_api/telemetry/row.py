@@ -1,0 +1,60 @@
+"""What is kept of a call. It has no place for a prompt, an answer or a key."""
+
+from msgspec import Struct
+
+from jan_api.call import Call
+from jan_api.telemetry.text import printable
+
+CLIENT_LEFT = 499
+NAME_LIMIT = 200
+_FAILURE_LIMIT = 600
+# Counts come from upstreams. An absurd one must not overflow a sum and spoil every later report.
+_MOST_TOKENS = 2**31
+
+
+class Row(Struct, gc=False):
+    """The columns of the usage log, in order. For a call in flight, `ended_at` is now."""
+
+    id: str
+    ended_at: float
+    route: str
+    key_name: str
+    model_asked: str
+    model_used: str
+    status: int
+    failure: str
+    stream: bool
+    attempts: int
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    tool_calls: int
+    first_token_ms: float | None
+    duration_ms: float
+
+    @property
+    def failed(self) -> bool:
+        return self.status >= 400 and self.status != CLIENT_LEFT
+
+
+def row_of(call: Call, seconds: float) -> Row:
+    """The call as it stands `seconds` after it began."""
+    usage, first_token = call.usage, call.first_token_seconds
+    return Row(
+        call.id,
+        call.started_at + seconds,
+        call.route,
+        call.key_name,
+        printable(call.model_asked, NAME_LIMIT),
+        printable(call.model_used, NAME_LIMIT),
+        call.status,
+        printable(call.failure, _FAILURE_LIMIT),
+        call.stream,
+        call.attempts,
+        usage.input if 0 <= usage.input < _MOST_TOKENS else 0,
+        usage.cached if 0 <= usage.cached < _MOST_TOKENS else 0,
+        usage.output if 0 <= usage.output < _MOST_TOKENS else 0,
+        len(call.tool_runs),
+        None if first_token is None else int(first_token * 10_000) / 10,
+        int(seconds * 10_000) / 10,
+    )

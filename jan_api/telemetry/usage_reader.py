@@ -1,0 +1,92 @@
+"""Questions put to the usage log. Their cost follows the number of keys and models, not of calls."""
+
+import math
+import sqlite3
+import time
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from jan_api.telemetry.row import Row
+from jan_api.telemetry.usage_file import COLUMNS, DAY, FAILED, SPANS, SUMS
+
+Grouping = Literal["key", "model", "day"]
+
+_GROUPS = {"key": "key_name", "model": "model", "day": f"start / {DAY} * {DAY}"}
+_SUMMED = ", ".join(f"sum({name}) AS {name}" for name in SUMS)
+
+
+class Totals(Struct):
+    """`name` is a key, a model, a day, or the time at which a step of a series starts."""
+
+    name: str | int
+    requests: int = 0
+    errors: int = 0
+    cancelled: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    tool_calls: int = 0
+    mean_first_token_ms: float | None = None
+    mean_duration_ms: float | None = None
+
+
+class Report(Struct):
+    groups: list[Totals]
+    total: Totals
+
+
+def report(db: sqlite3.Connection, since: float, by: Grouping) -> Report:
+    """Days come in order; keys and models with the most tokens come first."""
+    sums = _sum_since(db, since, _GROUPS[by], SPANS)
+    if by == "day":
+        groups = [_totals(time.strftime("%Y-%m-%d", time.gmtime(day)), values) for day, *values in sums]
+    else:
+        groups = [_totals(name, values) for name, *values in sums]
+        groups.sort(key=lambda group: (-group.input_tokens - group.output_tokens, -group.requests))
+    overall = [sum(row[column] for row in sums) for column in range(1, len(SUMS) + 1)]
+    return Report(groups, _totals("total", overall))
+
+
+def series(db: sqlite3.Connection, since: int, step: int, count: int) -> list[Totals]:
+    """`count` steps without gaps. `since` is a multiple of `step`, and `step` is whole minutes."""
+    spans = [span for span in SPANS if step % span == 0]
+    found = {start: values for start, *values in _sum_since(db, since, f"start / {step} * {step}", spans)}
+    starts = range(since, since + step * count, step)
+    return [_totals(start, found[start]) if start in found else Totals(start) for start in starts]
+
+
+def latest(db: sqlite3.Connection, count: int, *, failed: bool = False) -> list[Row]:
+    where = f"WHERE {FAILED}" if failed else ""
+    rows = db.execute(f"SELECT {COLUMNS} FROM calls {where} ORDER BY ended_at DESC LIMIT ?", (count,))
+    named = [dict(zip(Row.__struct_fields__, row, strict=True)) for row in rows]
+    return msgspec.convert(named, list[Row], strict=False)
+
+
+def tokens_on_day(db: sqlite3.Connection, day_start: int, key_name: str) -> int:
+    query = "SELECT total(input_tokens + output_tokens) FROM totals WHERE (span, start, key_name) = (?, ?, ?)"
+    return int(db.execute(query, (DAY, day_start, key_name)).fetchone()[0])
+
+
+def _sum_since(db: sqlite3.Connection, since: float, group: str, spans: Sequence[int]) -> list[Any]:
+    """Reads single calls up to the first whole minute, minutes up to the first whole hour, and so on."""
+    edges = [math.ceil(since / span) * span for span in spans]
+    sources = [f"shares WHERE ended_at >= {since} AND ended_at < {edges[0]}"]
+    for span, start, end in zip(spans, edges, [*edges[1:], 2**62], strict=True):
+        sources.append(f"totals WHERE span = {span} AND start >= {start} AND start < {end}")
+    parts = " UNION ALL ".join(f"SELECT {group} AS name, {', '.join(SUMS)} FROM {one}" for one in sources)
+    return db.execute(f"SELECT name, {_SUMMED} FROM ({parts}) GROUP BY name ORDER BY name").fetchall()
+
+
+def _totals(name: str | int, values: Sequence[Any]) -> Totals:
+    sums = dict(zip(SUMS, values, strict=True))
+    answered = sums["requests"] - sums["errors"] - sums["cancelled"]
+    first_token = _mean(sums.pop("first_token_ms"), sums.pop("first_tokens"))
+    duration = _mean(sums.pop("duration_ms"), answered)
+    return Totals(name, **sums, mean_first_token_ms=first_token, mean_duration_ms=duration)
+
+
+def _mean(total: float, count: int) -> float | None:
+    return round(total / count, 1) if count else None

@@ -1,0 +1,86 @@
+"""The operator's routes: metrics, the status page and approvals."""
+
+from pathlib import Path
+
+import msgspec
+from flask import Blueprint, Response, request, send_from_directory
+from werkzeug.exceptions import NotFound
+
+from jan_api.errors import FieldError, GatewayError
+from jan_api.gateway import report
+from jan_api.web.body import read_json
+from jan_api.web.visit import Visit, current_visit
+
+blueprint = Blueprint("operator", __name__)
+
+_PAGE_FOLDER = Path(__file__).with_name("status")
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+# Trusted Types makes the browser refuse any attempt to turn a string into markup.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+)
+# Named here because the system's own table may be missing or wrong, and `nosniff` would then block the file.
+_ASSET_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+
+
+@blueprint.get("/metrics")
+def metrics() -> Response:
+    return Response(report.metrics_text(_admin_visit().gateway), content_type=_METRICS_TYPE)
+
+
+@blueprint.get("/status")
+def page() -> Response:
+    return asset("index.html")
+
+
+@blueprint.get("/status/assets/<name>")
+def asset(name: str) -> Response:
+    mimetype = _ASSET_TYPES.get(Path(name).suffix)
+    if mimetype is None:
+        raise NotFound
+    response = send_from_directory(_PAGE_FOLDER, name, mimetype=mimetype)
+    # Otherwise the response's close callbacks, which record the request, are skipped.
+    response.direct_passthrough = False
+    return response
+
+
+@blueprint.get("/status/data")
+def data() -> Response:
+    return _json(report.status_data(_admin_visit().gateway, request.args.get("range", "24h")))
+
+
+@blueprint.get("/approvals")
+def approvals() -> Response:
+    return _json({"approvals": report.pending_approvals(_admin_visit().gateway)})
+
+
+@blueprint.post("/approvals/<id>")
+def settle(id: str) -> Response:
+    visit = _admin_visit()
+    try:
+        allow = msgspec.json.decode(read_json(visit).get("allow", b"null"), type=bool)
+    except msgspec.DecodeError:
+        raise FieldError("allow", "must be true or false") from None
+    visit.gateway.workers.settle(id, allow, None if visit.caller.is_operator else visit.caller.name)
+    return _json({"id": id, "allowed": allow})
+
+
+@blueprint.after_request
+def _harden(response: Response) -> Response:
+    response.headers["Content-Security-Policy"] = _POLICY
+    response.headers["X-Content-Type-Options"] = "nosniff"
+    response.headers["Referrer-Policy"] = "same-origin"
+    response.headers.setdefault("Cache-Control", "no-store")
+    return response
+
+
+def _admin_visit() -> Visit:
+    visit = current_visit()
+    if not visit.caller.admin:
+        raise GatewayError(403, "This needs the operator's key, or one made with `jan-api keys add --admin`.")
+    return visit
+
+
+def _json(value: object) -> Response:
+    return Response(msgspec.json.encode(value), mimetype="application/json")
