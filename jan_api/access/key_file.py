@@ -1,0 +1,168 @@
+"""keys.json: the digests of the client keys, and what each key may do."""
+
+import fcntl
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from jan_api.config.schema import Count
+from jan_api.errors import ConfigError
+
+_VERSION = 1
+_RESERVED_NAMES = ("operator", "launch", "anonymous")
+_NAME = re.compile(r"\w[\w.@-]{0,63}")
+Moment = Annotated[datetime, Meta(tz=True)]
+
+
+# Unknown fields are refused: a misspelt limit would otherwise mean no limit.
+class StoredKey(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    name: str
+    sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+    created: Moment
+    expires: Moment | None = None
+    models: tuple[str, ...] = ()
+    rpm: Count | None = None
+    tokens_per_day: Count | None = None
+    concurrency: Count | None = None
+    tools: bool = False
+    admin: bool = False
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+
+
+class _Versioned(Struct):
+    version: Count
+
+
+class _Contents(_Versioned, forbid_unknown_fields=True):
+    keys: list[StoredKey]
+
+    def __post_init__(self) -> None:
+        if not len(self.keys) == len({k.name for k in self.keys}) == len({k.sha256 for k in self.keys}):
+            raise ValueError("two keys have the same name or digest")
+
+
+class DamagedKeyFile(ConfigError):
+    """The file could be opened, but no release would have written it."""
+
+
+def digest(key: str) -> str:
+    # Keys are long and random, so a slow hash would add nothing but cost to each request.
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def check_name(name: str) -> None:
+    if name.casefold() in _RESERVED_NAMES:
+        raise ValueError(f"`{name}` is the name of a built-in caller; choose another")
+    if not _NAME.fullmatch(name):
+        raise ValueError("a name is up to 64 letters, digits and `_.@-`, and starts with a letter or digit")
+
+
+class KeyFile:
+    def __init__(self, data_dir: Path) -> None:
+        self.path = data_dir / "keys.json"
+        # Outlives a deleted key file, so that losing the keys does not open the gateway.
+        self.marker = data_dir / "keys.required"
+
+    def stamp(self) -> tuple[int, ...] | None:
+        """Changes whenever the file, its owner or its mode does. None if it cannot be seen."""
+        try:
+            status = self.path.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def is_set_up(self) -> bool:
+        for path in (self.path, self.marker):
+            try:
+                path.lstat()
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError:
+                pass  # A folder that we may not look into can hold keys.
+            return True
+        return False
+
+    def mark_set_up(self) -> None:
+        # A read-only folder cannot be marked, and cannot lose its key file either.
+        with suppress(OSError):
+            os.close(os.open(self.marker, os.O_CREAT | os.O_EXCL, 0o600))
+
+    def read(self) -> list[StoredKey]:
+        try:
+            text = self.path.read_text(encoding="utf-8-sig")
+            if msgspec.json.decode(text, type=_Versioned).version > _VERSION:
+                raise ConfigError(f"{self.path}: a newer jan-api wrote this file; upgrade jan-api")
+            return msgspec.json.decode(text, type=_Contents).keys
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            fix = "it must belong to the user who runs the gateway"
+            raise ConfigError(f"{self.path}: cannot be read: {error.strerror}; {fix}") from None
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            fix = "correct it, restore a copy, or delete it and add the keys again"
+            raise DamagedKeyFile(f"{self.path}: is not a key file in UTF-8 ({error}); {fix}") from None
+
+    @contextmanager
+    def edit(self) -> Iterator[list[StoredKey]]:
+        """Yields the keys and saves what becomes of them. Editors take turns; readers never wait."""
+        try:
+            if self.path.is_symlink():
+                raise ConfigError(f"{self.path}: is a link; change the keys where the real file is kept")
+            _make_folder(self.path.parent)
+            folder = os.open(self.path.parent, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX)
+                keys = self.read()
+                yield keys
+                self._replace(keys)
+                self.mark_set_up()
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+        except OSError as error:
+            fix = "check `server.data_dir`, and run this as the user who runs the gateway"
+            raise ConfigError(f"{self.path}: cannot be written: {error.strerror}; {fix}") from None
+
+    def _replace(self, keys: list[StoredKey]) -> None:
+        descriptor, draft = tempfile.mkstemp(prefix=".keys-", dir=self.path.parent)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(msgspec.json.format(msgspec.json.encode(_Contents(_VERSION, keys))) + b"\n")
+                file.flush()
+                _give_to_owner_of(descriptor, self.path, self.path.parent)
+                os.fsync(descriptor)
+            os.replace(draft, self.path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.exists():
+        _make_folder(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
+        try:
+            _give_to_owner_of(descriptor, folder.parent)
+        finally:
+            os.close(descriptor)
+
+
+def _give_to_owner_of(descriptor: int, *paths: Path) -> None:
+    """Under sudo, a new file would be root's, and the gateway's user could no longer read it."""
+    if os.geteuid() != 0:
+        return
+    for status in (path.stat() for path in paths if path.exists()):
+        if status.st_uid != 0:
+            os.fchown(descriptor, status.st_uid, status.st_gid)
+            return

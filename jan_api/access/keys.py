@@ -1,0 +1,130 @@
+"""Who is calling: the operator, an agent that the operator launched, or the holder of a client key."""
+
+import hmac
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from msgspec import Struct
+
+from jan_api.access.key_file import DamagedKeyFile, KeyFile, StoredKey, digest
+from jan_api.config.schema import Server
+from jan_api.errors import ConfigError, GatewayError
+
+_log = logging.getLogger("jan_api")
+
+
+class Caller(Struct, frozen=True, kw_only=True):
+    name: str
+    is_operator: bool = False
+    admin: bool = False
+    tools: bool = False
+    # Globs. Empty means every model.
+    models: tuple[str, ...] = ()
+    rpm: int | None = None
+    tokens_per_day: int | None = None
+    concurrency: int | None = None
+    expires_at: float | None = None
+
+    def may_use(self, name: str) -> bool:
+        # An id such as `model[1m]` does not match itself as a glob.
+        return not self.models or name in self.models or any(fnmatchcase(name, g) for g in self.models)
+
+
+ANONYMOUS = Caller(name="anonymous", admin=True)
+OPERATOR = Caller(name="operator", is_operator=True, admin=True, tools=True)
+_LAUNCHED_AGENT = Caller(name="launch")
+
+
+def agent_key(operator_key: str) -> str:
+    """A key for models alone. Nothing is stored: it changes with the operator's key, which it hides."""
+    return "jan-launch-" + hmac.digest(operator_key.encode(), b"jan-api launch", "sha256").hex()[:48]
+
+
+def _caller_of(key: StoredKey) -> Caller:
+    return Caller(
+        name=key.name,
+        admin=key.admin,
+        tools=key.tools,
+        models=key.models,
+        rpm=key.rpm,
+        tokens_per_day=key.tokens_per_day,
+        concurrency=key.concurrency,
+        expires_at=key.expires.timestamp() if key.expires else None,
+    )
+
+
+class Keyring:
+    """`required` never goes back to False. `problem` says what is wrong with the key file, if anything."""
+
+    def __init__(self, server: Server) -> None:
+        self.required = False
+        self.problem: str | None = None
+        self._lock = threading.Lock()
+        self._clients: dict[str, Caller] = {}
+        self.reconfigure(server)
+
+    def identify(self, presented: Sequence[str]) -> Caller:
+        if not self.required:
+            return ANONYMOUS
+        try:
+            return self._find(presented)
+        except GatewayError:
+            # The key may have been added a moment ago.
+            self.refresh()
+        return self._find(presented)
+
+    def reconfigure(self, server: Server) -> None:
+        key = server.api_key
+        with self._lock:
+            self._built_in = {digest(key): OPERATOR, digest(agent_key(key)): _LAUNCHED_AGENT} if key else {}
+            self.required |= bool(key)
+            self._file = KeyFile(server.data_dir)
+            self._load(self._file.stamp())
+
+    def refresh(self) -> None:
+        with self._lock:
+            stamp = self._file.stamp()
+            if stamp is None or stamp != self._stamp:
+                self._load(stamp)
+
+    def _find(self, presented: Sequence[str]) -> Caller:
+        problem = "This API key is not valid" if any(presented) else "This gateway needs an API key"
+        for key in presented:
+            # Only digests are compared, so the time that this takes says nothing about any key.
+            key_digest = digest(key)
+            if caller := self._built_in.get(key_digest) or self._clients.get(key_digest):
+                if caller.expires_at is None or time.time() < caller.expires_at:
+                    return caller
+                problem = f"The API key `{caller.name}` has expired"
+        advice = "Send a key from `jan-api keys add` as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+        if self.problem:
+            advice = "The gateway cannot load its key file; its log tells the operator why"
+        raise GatewayError(401, f"{problem}. {advice}.", code="invalid_api_key", should_retry=False)
+
+    def _load(self, stamp: tuple[int, ...] | None) -> None:
+        self._stamp: tuple[int, ...] | None = stamp
+        problem = None
+        try:
+            self._clients = {key.sha256: _caller_of(key) for key in self._file.read()}
+        except DamagedKeyFile as error:
+            # It may be half copied. No key was revoked this way: `keys revoke` writes whole files.
+            problem = f"{error}. Until then, the keys that were loaded before stay in force."
+        except ConfigError as error:
+            # A sound file that we cannot read may well have revoked a key.
+            self._clients, self._stamp = {}, None
+            problem = f"{error}. Until then, client keys are refused."
+        if stamp:
+            self.required = True
+            self._file.mark_set_up()
+        elif self._file.is_set_up():
+            self.required = True
+            problem = problem or (
+                f"{self._file.path}: is missing, so client keys are refused; restore it or add a key. "
+                f"To do without client keys, delete {self._file.marker.name} beside it and restart."
+            )
+        if problem and problem != self.problem:
+            _log.warning("%s", problem)
+        self.problem = problem
