@@ -1,0 +1,85 @@
+"""Tool calls that wait for an operator's decision."""
+
+import logging
+import secrets
+import threading
+import time
+from concurrent.futures import Future
+
+from jan_api.conversation import Json
+from jan_api.errors import GatewayError
+from jan_api.tools.offer import Origin
+
+log = logging.getLogger("jan_api")
+
+APPROVAL_SECONDS = 120.0
+
+
+class Approval:
+    """`decision` is True or False from an operator, and None if nobody decided."""
+
+    def __init__(self, key_name: str, origin: Origin, arguments: Json, patience: float) -> None:
+        self.id = secrets.token_hex(5)
+        self.key_name = key_name
+        self.origin = origin
+        self.arguments = arguments
+        self.waiting_since = time.time()
+        self.deadline = time.monotonic() + patience
+        self.decision: Future[bool | None] = Future()
+
+
+class Approvals:
+    def __init__(self) -> None:
+        self.patience = APPROVAL_SECONDS
+        self._waiting: dict[str, Approval] = {}
+        self._lock = threading.Lock()
+
+    def request(self, key_name: str, origin: Origin, arguments: Json) -> Approval:
+        approval = Approval(key_name, origin, arguments, self.patience)
+        with self._lock:
+            self._waiting[approval.id] = approval
+        log.info(
+            "Tool %r of %r waits for approval: jan-api approvals allow %s",
+            origin.tool,
+            origin.server,
+            approval.id,
+        )
+        return approval
+
+    def withdraw(self, approval: Approval) -> None:
+        """Does nothing if it has been decided."""
+        with self._lock:
+            if self._waiting.pop(approval.id, None):
+                approval.decision.set_result(None)
+
+    def pending(self) -> list[Json]:
+        """Oldest first. `waiting_since` is Unix time."""
+        with self._lock:
+            waiting = list(self._waiting.values())
+        return [
+            {
+                "id": approval.id,
+                "key_name": approval.key_name,
+                "server": approval.origin.server,
+                "tool": approval.origin.tool,
+                "arguments": approval.arguments,
+                "waiting_since": approval.waiting_since,
+            }
+            for approval in waiting
+            if time.monotonic() < approval.deadline
+        ]
+
+    def settle(self, id: str, allow: bool, approver: str | None) -> bool:
+        """False if no such call waits here. `approver` is a key's name, or None for the operator's key."""
+        with self._lock:
+            approval = self._waiting.get(id)
+            if approval is None or time.monotonic() >= approval.deadline:
+                return False
+            if approver == approval.key_name:
+                raise GatewayError(
+                    403, "A key cannot settle its own tool call. Use the operator's key or another admin key."
+                )
+            del self._waiting[id]
+            approval.decision.set_result(allow)
+        log.info("Approval %s was %s by %s", id, "given" if allow else "refused", approver or "the operator")
+        return True

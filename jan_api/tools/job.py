@@ -1,0 +1,134 @@
+"""One call that a model made: checked, approved if need be, run on the pool, and answered."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+
+import msgspec
+
+from jan_api.conversation import Content, Json, ToolCall, ToolResult
+from jan_api.tools.approvals import Approval
+from jan_api.tools.failures import ServerFailure
+from jan_api.tools.offer import Offer, judge
+from jan_api.tools.results import read_result
+from jan_api.tools.toolbox import Toolbox
+
+# Far deeper arguments would break the SDK's writer, and the session that other calls share with it.
+_MAX_DEPTH = 100
+
+
+class Job:
+    """Belongs to the request's thread, which calls `advance` each time that `wake` is called."""
+
+    def __init__(self, request: ToolCall, offer: Offer, toolbox: Toolbox, wake: Callable[[], None]) -> None:
+        self.request = request
+        self.origin = offer.origins.get(request.name)
+        self.approval: Approval | None = None
+        self.outcome = ""
+        self.content: list[Content] = []
+        # Set once the call is on its way to the server.
+        self.started_at: float | None = None
+        self.seconds = 0.0
+        self._toolbox = toolbox
+        self._wake = wake
+        self._arguments: Json = {}
+        self._running: Future[tuple[str, list[Content]]] | None = None
+        self._abandoned: Future[None] = Future()
+
+    def start(self, key_name: str, cut_off: bool) -> None:
+        name, arguments = self.request.name, _read_arguments(self.request.arguments)
+        if self.origin is None:
+            return self._refuse("unknown", f"There is no tool named '{name}'")
+        verdict = judge(self._toolbox.policy, self.origin)
+        if verdict == "deny":
+            return self._refuse("denied", f"Tool '{name}' is not allowed")
+        if cut_off:
+            return self._refuse("invalid", f"Tool call '{name}' was cut off by the token limit, and not run")
+        if arguments is None:
+            return self._refuse(
+                "invalid", f"Tool call '{name}' was not run: its arguments are not a JSON object"
+            )
+        self._arguments = arguments
+        if verdict == "allow":
+            return self._submit()
+        self.approval = self._toolbox.approvals.request(key_name, self.origin, arguments)
+        self.approval.decision.add_done_callback(lambda _: self._wake())
+        return None
+
+    def advance(self) -> None:
+        if self.approval and time.monotonic() >= self.approval.deadline:
+            self._toolbox.approvals.withdraw(self.approval)
+        if self.approval and self.approval.decision.done():
+            allowed, self.approval = self.approval.decision.result(), None
+            if allowed:
+                self._submit()
+            else:
+                why = "no operator approved it in time" if allowed is None else "an operator denied it"
+                self._refuse("denied", f"Tool call '{self.request.name}' was not run: {why}")
+        if self._running and self._running.done():
+            running, self._running = self._running, None
+            self.outcome, self.content = ("cancelled", []) if running.cancelled() else running.result()
+
+    def abandon(self) -> None:
+        """Stops whatever is still under way."""
+        if self.outcome:
+            return
+        self.outcome = "cancelled"
+        self._abandoned.set_result(None)
+        if self.approval:
+            self._toolbox.approvals.withdraw(self.approval)
+        if self._running and not self._running.cancel():
+            self.started_at = self.started_at or time.monotonic()
+            self.seconds = self.seconds or time.monotonic() - self.started_at
+
+    def result(self) -> ToolResult:
+        return ToolResult(self.request.id, self.content, is_error=self.outcome != "ok")
+
+    def _refuse(self, outcome: str, why: str) -> None:
+        self.outcome, self.content = outcome, _error(why)
+
+    def _submit(self) -> None:
+        self._running = self._toolbox.pool.submit(self._run)
+        self._running.add_done_callback(lambda _: self._wake())
+
+    def _run(self) -> tuple[str, list[Content]]:
+        assert self.origin
+        name, server = self.request.name, self.origin.server
+        # The config may have changed while the call waited for approval or for a thread.
+        session = self._toolbox.sessions.get(server)
+        if session is None or judge(self._toolbox.policy, self.origin) == "deny":
+            return "denied", _error(f"Tool '{name}' is no longer available")
+        self.started_at = started_at = time.monotonic()
+        try:
+            result = session.call(self.origin.tool, self._arguments, self._abandoned)
+        except TimeoutError:
+            return "timeout", _error(f"Tool call '{name}' timed out after {session.timeout:g} seconds")
+        except (ServerFailure, CancelledError) as failure:
+            why = str(failure) or "it was disconnected"
+            return "error", _error(f"Tool call '{name}' failed at MCP server '{server}': {why}")
+        finally:
+            self.seconds = time.monotonic() - started_at
+        return "error" if result.get("isError") else "ok", read_result(result)
+
+
+def _error(why: str) -> list[Content]:
+    return read_result({"isError": True, "content": [{"type": "text", "text": why}]})
+
+
+def _read_arguments(text: str) -> Json | None:
+    try:
+        # Some models write nothing at all for a tool that takes no arguments.
+        arguments = msgspec.json.decode(text.strip() or "{}", type=Json)
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        return None
+    level: list[object] = [arguments]
+    for _ in range(_MAX_DEPTH):
+        level = [
+            child
+            for node in level
+            if isinstance(node, dict | list)
+            for child in (node.values() if isinstance(node, dict) else node)
+        ]
+        if not level:
+            return arguments
+    return None

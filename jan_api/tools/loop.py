@@ -1,0 +1,181 @@
+"""The tool loop: ask the model, run the calls that it makes, feed the results back, until it answers."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+from msgspec.structs import asdict, replace
+
+from jan_api.call import Call, ToolRun
+from jan_api.conversation import Block, Json, Message, Prompt, ToolCall, ToolChoice
+from jan_api.errors import GatewayError, TurnsExhausted
+from jan_api.events import TICK_SECONDS, Batches, Event, Reply, Usage, collect
+from jan_api.tools.job import Job
+from jan_api.tools.narration import Narration
+from jan_api.tools.offer import Offer
+from jan_api.tools.toolbox import Toolbox
+
+T = TypeVar("T")
+Steps = Generator[list[Event], None, T]
+log = logging.getLogger("jan_api")
+
+_DEFAULT_TURNS = 8
+_MOST_TURNS = 20
+_AUTO = ToolChoice("auto")
+
+
+def read_max_turns(value: object) -> int:
+    """As in Jan, anything but a whole number from 0 up means the default."""
+    if isinstance(value, bool) or not isinstance(value, int) or value < 0:
+        return _DEFAULT_TURNS
+    return min(max(value, 1), _MOST_TURNS)
+
+
+def run_loop(
+    prompt: Prompt,
+    ask: Callable[[Prompt], Batches],
+    toolbox: Toolbox,
+    call: Call,
+    *,
+    max_turns: int,
+    live: bool,
+) -> Steps[None]:
+    """One stream for all turns, without the calls. Unless `live`, it has only the last turn's content."""
+    # Remarks from earlier turns would spoil an answer that has to be JSON.
+    loop = _Loop(ask, toolbox, call, Narration(live and prompt.output_format is None))
+    try:
+        yield from loop.run(prompt, max_turns)
+    except GatewayError as error:
+        if not loop.has_run_tools:
+            raise
+        raise _not_to_be_retried(error) from None
+    except Exception as error:
+        if not loop.has_run_tools:
+            raise
+        log.exception("%s: the tool loop failed", call.id)
+        raise GatewayError(500, "The gateway failed after running tools.", should_retry=False) from error
+
+
+def _not_to_be_retried(error: GatewayError) -> GatewayError:
+    """A retry would run the tools again. A copy, since one error can cancel many calls."""
+    final = type(error).__new__(type(error), *error.args)
+    vars(final).update(vars(error), should_retry=False, retry_after=None)
+    if final.status == 503:  # Front proxies send these on to another gateway.
+        final.status = 502
+    return final
+
+
+class _Loop:
+    def __init__(
+        self, ask: Callable[[Prompt], Batches], toolbox: Toolbox, call: Call, narration: Narration
+    ) -> None:
+        self.has_run_tools = False
+        self._ask = ask
+        self._toolbox = toolbox
+        self._call = call
+        self._narration = narration
+        self._usage = Usage()
+        self._report: list[Json] = []
+        self._wake = threading.Event()
+
+    def run(self, prompt: Prompt, max_turns: int) -> Steps[None]:
+        offer = yield from self._await_offer(prompt.tool_choice)
+        prompt = replace(prompt, tools=offer.tools, tool_choice=_first_choice(prompt.tool_choice, offer))
+        for turn in range(1, max_turns + 1):
+            reply = yield from self._take_turn(prompt)
+            requests = [block for block in reply.blocks if isinstance(block, ToolCall)]
+            if not requests or reply.finish.reason == "refusal":
+                yield self._narration.finish(reply.finish)
+                return
+            if turn == max_turns:
+                exhausted = TurnsExhausted()
+                exhausted.last_response = reply
+                raise exhausted
+            results = yield from self._run_calls(requests, offer, cut_off=reply.finish.reason == "length")
+            messages = [*prompt.messages, Message("assistant", [*reply.blocks]), Message("tool", results)]
+            prompt = replace(prompt, messages=messages, tool_choice=_AUTO if offer.tools else None)
+
+    def _await_offer(self, choice: ToolChoice | None) -> Steps[Offer]:
+        if choice and choice.mode == "none":
+            return Offer()
+        if attempts := self._toolbox.first_attempts():
+            for attempt in attempts:
+                attempt.add_done_callback(lambda _: self._wake.set())
+            yield from self._wait(lambda: None if all(attempt.done() for attempt in attempts) else math.inf)
+        return self._toolbox.offer()
+
+    def _take_turn(self, prompt: Prompt) -> Steps[Reply]:
+        """The reply's `Finish` speaks for the whole loop so far."""
+        self._call.raise_if_cancelled()
+        events: list[Event] = []
+        batches = self._ask(prompt)
+        try:
+            for batch in batches:
+                events += batch
+                if (shown := self._narration.show(batch)) is not None:
+                    yield shown
+        finally:
+            if isinstance(batches, Generator):
+                batches.close()
+        reply = collect(events)
+        self._call.usage = self._usage = self._usage + reply.finish.usage
+        extension = reply.finish.extension | {"jan_tool_calls": self._report}
+        return replace(reply, finish=replace(reply.finish, usage=self._usage, extension=extension))
+
+    def _run_calls(self, requests: list[ToolCall], offer: Offer, cut_off: bool) -> Steps[list[Block]]:
+        self._call.raise_if_cancelled()
+        jobs = [Job(request, offer, self._toolbox, self._wake.set) for request in requests]
+        try:
+            for job in jobs:
+                job.start(self._call.key_name, cut_off)
+            yield from self._wait(lambda: _advance(jobs))
+        finally:
+            for job in jobs:
+                job.abandon()
+                self._record(job)
+        return [job.result() for job in jobs]
+
+    def _wait(self, advance: Callable[[], float | None]) -> Steps[None]:
+        """`advance` gives the time by which it must be called again, or None when the wait is over."""
+        next_tick = time.monotonic() + TICK_SECONDS
+        try:
+            self._call.on_cancel(self._wake.set)
+            while True:
+                self._wake.clear()
+                self._call.raise_if_cancelled()
+                if (due := advance()) is None:
+                    return
+                self._wake.wait(min(due, next_tick) - time.monotonic())
+                if time.monotonic() >= next_tick:
+                    yield []
+                    next_tick = time.monotonic() + TICK_SECONDS
+        finally:
+            self._call.on_cancel(None)
+
+    def _record(self, job: Job) -> None:
+        self.has_run_tools |= job.started_at is not None
+        # A name that the model made up could be part of a prompt, so only the client gets to see it.
+        server, tool = (job.origin.server, job.origin.tool) if job.origin else ("", "")
+        run = ToolRun(server, tool, round(job.seconds * 1000, 1), job.outcome)
+        self._call.tool_runs.append(run)
+        self._report.append(asdict(run) | {"tool": tool or job.request.name})
+
+
+def _advance(jobs: list[Job]) -> float | None:
+    for job in jobs:
+        job.advance()
+    return min(
+        (job.approval.deadline if job.approval else math.inf for job in jobs if not job.outcome), default=None
+    )
+
+
+def _first_choice(choice: ToolChoice | None, offer: Offer) -> ToolChoice | None:
+    """A demand for a call holds for the first turn only, or the model could never answer."""
+    if not offer.tools:
+        return None
+    if choice is None or (choice.mode == "named" and all(tool.name != choice.name for tool in offer.tools)):
+        return _AUTO
+    return choice

@@ -1,0 +1,218 @@
+"""Drives the asynchronous mcp SDK, and gives the rest of the gateway plain futures.
+
+The SDK is slow to import, so this module is imported only once there is a server to connect to.
+"""
+
+import logging
+import re
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import anyio
+import httpx2
+from anyio.from_thread import start_blocking_portal
+from mcp import Client, StdioServerParameters, types
+from mcp.client.sse import sse_client
+from mcp.client.stdio import get_default_environment, stdio_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+
+from jan_api import __version__
+from jan_api.config.address import is_loopback
+from jan_api.config.schema import ToolServer
+from jan_api.conversation import Json
+from jan_api.tools.child import Child
+from jan_api.tools.failures import ServerFailure, SessionExpired, WrongTransport
+
+# The SDK's own limit of 1 MB would turn a screenshot into a broken connection.
+_MAX_EVENT_BYTES = 64 * 1024 * 1024
+_RELISTEN_SECONDS = 5.0
+_UNKNOWN_SESSION = re.compile(rb"no valid session|server not initialized", re.IGNORECASE)
+
+# The SDK logs tracebacks that quote messages, and so arguments and results. Its session logs as "client".
+for _name in ("mcp", "client", "httpx2"):
+    logging.getLogger(_name).addHandler(logging.NullHandler())
+    logging.getLogger(_name).propagate = False
+
+
+class Connection:
+    """One session with one server, on an event loop of its own. Every future fails with `ServerFailure`.
+
+    `recheck` is called when the tool list may have changed or the connection may have broken.
+    Cancelling a future cancels the request at the server.
+    """
+
+    def __init__(
+        self, server: ToolServer, transport: str, run_dir: Path, recheck: Callable[[], None]
+    ) -> None:
+        self.opened: Future[None] = Future()
+        self._server = server
+        self._recheck = recheck
+        self._http_status = 0
+        with ExitStack() as resources:
+            self._child = Child(run_dir) if transport == "stdio" else None
+            if self._child:
+                resources.callback(self._child.close)
+            self._portal = resources.enter_context(start_blocking_portal(name="mcp-loop"))
+            resources.callback(self._portal.call, self._portal.stop, True)
+            self._client = Client(
+                self._watched(self._stdio(self._child) if self._child else self._remote(transport)),
+                client_info=types.Implementation(name="jan-api", version=__version__),
+                message_handler=self._hear,
+                # The tool has run by then, and the model can use a result that strays from its schema.
+                validate_tool_results=False,
+                cache=None,
+            )
+            self._portal.start_task_soon(self._hold)
+            self._resources = resources.pop_all()
+
+    def list_tools(self) -> Future[list[Json]]:
+        return self._portal.start_task_soon(self._list_tools)
+
+    def call_tool(self, name: str, arguments: Json) -> Future[Json]:
+        return self._portal.start_task_soon(self._call_tool, name, arguments)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def last_words(self) -> str:
+        return self._child.last_words() if self._child else ""
+
+    async def _hold(self) -> None:
+        """The SDK's contexts have to be entered and left by one task."""
+        try:
+            async with self._client:
+                self.opened.set_result(None)
+                await self._follow_changes()
+                await anyio.sleep_forever()
+        except Exception as error:
+            if not self.opened.done():
+                self.opened.set_exception(self._refusal() or _explain(error))
+            self._recheck()
+
+    async def _follow_changes(self) -> None:
+        """From protocol 2026-07-28 on, a server announces changes only to those who subscribe."""
+        tools = self._client.server_capabilities.tools
+        while self._client.session.discover_result and tools and tools.list_changed:
+            with suppress(Exception):
+                async with self._client.listen(tools_list_changed=True) as changes:
+                    self._recheck()
+                    async for _ in changes:
+                        self._recheck()
+            self._recheck()
+            await anyio.sleep(_RELISTEN_SECONDS)
+
+    async def _hear(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._recheck()
+
+    async def _list_tools(self) -> list[Json]:
+        tools: list[Json] = []
+        cursor, seen = None, set[str]()
+        with _failures():
+            while self._client.server_capabilities.tools is not None:
+                page = await self._client.list_tools(cursor=cursor)
+                tools += [tool.model_dump(by_alias=True, mode="json") for tool in page.tools]
+                if not (cursor := page.next_cursor) or cursor in seen:
+                    break
+                seen.add(cursor)
+        return tools
+
+    async def _call_tool(self, name: str, arguments: Json) -> Json:
+        with _failures():
+            result = await self._client.call_tool(name, arguments)
+            return result.model_dump(by_alias=True, mode="json", exclude_none=True)
+
+    @asynccontextmanager
+    async def _watched(self, transport: Any) -> AsyncIterator[Any]:
+        """Passes messages on, to see the end of the stream: the SDK tells nobody when a server dies idle."""
+        sender, receiver = anyio.create_memory_object_stream[Any]()
+
+        async def pass_on(incoming: AsyncIterator[Any]) -> None:
+            with sender, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                async for message in incoming:
+                    await sender.send(message)
+            self._recheck()
+
+        with sender, receiver:
+            async with transport as (incoming, outgoing), anyio.create_task_group() as tasks:
+                tasks.start_soon(pass_on, incoming)
+                yield receiver, outgoing
+                tasks.cancel_scope.cancel()
+
+    def _stdio(self, child: Child) -> Any:
+        server = self._server
+        program, *args = child.command_line(server, get_default_environment() | server.env)
+        parameters = StdioServerParameters(command=program, args=args, env=server.env, cwd=server.cwd)
+        return stdio_client(parameters, errlog=child.stderr)
+
+    @asynccontextmanager
+    async def _remote(self, transport: str) -> AsyncIterator[Any]:
+        url = self._server.url or ""
+        http = httpx2.AsyncClient(
+            headers=self._server.headers,
+            # Deadlines are the callers' own, and the pool of threads bounds the connections.
+            timeout=None,
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=2),
+            trust_env=not is_loopback(urlsplit(url).hostname or ""),
+            event_hooks={"response": [self._see_response]},
+        )
+        if transport == "sse":
+            async with sse_client(
+                url, httpx_client_factory=lambda *_, **__: http, max_sse_event_size=_MAX_EVENT_BYTES
+            ) as streams:
+                yield streams
+            return
+        opening = streamable_http_client(
+            url, http_client=http, max_sse_event_size=_MAX_EVENT_BYTES, keep_open_on_network_error=True
+        )
+        async with http, opening as streams:
+            yield streams
+
+    async def _see_response(self, response: httpx2.Response) -> None:
+        self._http_status = response.status_code
+        # Servers modelled on the TypeScript SDK's examples refuse an unknown session with 400 instead of 404.
+        in_session = "mcp-session-id" in response.request.headers
+        if response.status_code == 400 and in_session and _UNKNOWN_SESSION.search(await response.aread()):
+            response.status_code = 404
+
+    def _refusal(self) -> ServerFailure | None:
+        """The SDK words every HTTP error alike."""
+        status = self._http_status
+        if status in (401, 403):
+            return ServerFailure(f"it answered HTTP {status}; check the credentials in `headers`")
+        if status in (400, 404, 405):
+            return WrongTransport(f"it answered HTTP {status}; check `url`, which often ends in /mcp or /sse")
+        return ServerFailure(f"it answered HTTP {status}") if status >= 300 else None
+
+
+@contextmanager
+def _failures() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _explain(error) from None
+
+
+def _explain(error: BaseException) -> ServerFailure:
+    """Never quotes a transport's error, which can hold a header or the URL's query."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, SessionNotFoundError):
+        return SessionExpired("its session expired")
+    if isinstance(error, httpx2.ConnectError) or isinstance(error.__cause__, httpx2.ConnectError):
+        return ServerFailure(
+            "it cannot be reached; check that it runs, its `url` and, for https, its certificate"
+        )
+    # RuntimeError is what the SDK's client raises once it has been left.
+    if isinstance(error, ConnectionClosedError) or type(error) is RuntimeError:
+        return ServerFailure("it closed the connection")
+    if isinstance(error, MCPError):
+        return ServerFailure(f"it answered: {error.message}")
+    if isinstance(error, OSError) and error.strerror:
+        return ServerFailure(f"it cannot be started: {error.strerror}")
+    return ServerFailure(f"the exchange with it failed ({type(error).__name__})")

@@ -1,0 +1,117 @@
+"""Reads an `mcpServers` file, as Jan, Claude Desktop, Cursor and their like write it."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import msgspec
+
+from jan_api.config.schema import ToolServer
+from jan_api.conversation import Json
+from jan_api.tools.json_file import UnreadableFile, read_json_object
+
+# Cursor writes ${env:NAME}; Claude Code writes ${NAME} or ${NAME:-default}.
+_VARIABLE = re.compile(r"\$\{(env:|input:)?([A-Za-z_][\w-]*)(?::-([^}]*))?\}")
+_FIELDS = ("command", "args", "env", "cwd", "url", "headers", "timeout")
+_HTTP_SPELLINGS = ("streamablehttp", "httpstream")
+
+
+class _BadEntry(Exception):
+    pass
+
+
+def read_mcp_config(path: Path) -> tuple[dict[str, ToolServer], dict[str, str]]:
+    """The active servers, and for each entry that cannot be used, why. Raises `UnreadableFile`."""
+    saved = _plain_keys(read_json_object(path))
+    entries = saved.get("mcpservers", saved.get("servers"))
+    if not isinstance(entries, dict):
+        raise UnreadableFile('needs an "mcpServers" object that maps names to servers')
+    servers, problems = {}, {}
+    for name, entry in entries.items():
+        try:
+            if not isinstance(entry, dict):
+                raise _BadEntry('write an object with "command" or "url"')
+            if _is_active(entry := _plain_keys(entry)):
+                servers[name] = _read_entry(entry, path.parent)
+        except _BadEntry as problem:
+            problems[name] = f"its entry in {path.name} cannot be used: {problem}"
+    return servers, problems
+
+
+def _plain(word: str) -> str:
+    return re.sub(r"[-_\s]", "", word).lower()
+
+
+def _plain_keys(saved: Json) -> Json:
+    """Jan fills the fields that an entry does not use with empty values."""
+    return {_plain(key): value for key, value in saved.items() if value is not None and value != ""}
+
+
+def _is_active(entry: Json) -> bool:
+    try:
+        active, disabled = (
+            msgspec.convert(entry.get(key, default), bool, strict=False)
+            for key, default in (("active", True), ("disabled", False))
+        )
+    except msgspec.ValidationError:
+        raise _BadEntry('"active" and "disabled" take true or false') from None
+    return active and not disabled
+
+
+def _read_entry(entry: Json, folder: Path) -> ToolServer:
+    if "envfile" in entry:
+        raise _BadEntry('"envFile" is not read; put the variables in "env"')
+    if "serverurl" in entry:
+        entry.setdefault("url", entry["serverurl"])
+    own_env = entry["env"] if isinstance(entry.get("env"), dict) else {}
+    fields = {
+        # mcp-remote fills its own variables into its arguments, which keeps them out of `ps`.
+        name: _expand(entry[name], folder, own_env if name == "args" else {})
+        for name in _FIELDS
+        if entry.get(name)
+    }
+    if transport := _plain(str(entry.get("type") or entry.get("transport") or "")):
+        if transport not in ("stdio", "http", "sse", *_HTTP_SPELLINGS):
+            raise _BadEntry('"type" must be "stdio", "http" or "sse"')
+        fields["type"] = "http" if transport in _HTTP_SPELLINGS else transport
+        # Jan keeps what was typed for the other transport.
+        fields.pop("url" if transport == "stdio" else "command", None)
+    if ("command" in fields) == ("url" in fields):
+        raise _BadEntry('give either "command" (for stdio) or "url" (for http and sse)')
+    try:
+        return msgspec.convert(
+            fields, ToolServer, strict=False, dec_hook=lambda _, cwd: folder / os.path.expanduser(cwd)
+        )
+    except msgspec.ValidationError as error:
+        raise _BadEntry(str(error).replace("$.", "")) from None
+
+
+def _expand(value: object, folder: Path, keep: Json) -> object:
+    if isinstance(value, list):
+        return [_expand_text(item, folder, keep) for item in value]
+    if isinstance(value, dict):
+        return {key: _expand_text(item, folder, keep) for key, item in value.items() if item is not None}
+    return _expand_text(value, folder, keep)
+
+
+def _expand_text(value: object, folder: Path, keep: Json) -> object:
+    if isinstance(value, bool | int | float):
+        return json.dumps(value)
+    if not isinstance(value, str):
+        return value
+    workspace = folder.parent if folder.name in (".cursor", ".vscode") else folder
+    places = {"userHome": os.path.expanduser("~"), "workspaceFolder": str(workspace)}
+
+    def lookup(match: re.Match[str]) -> str:
+        scope, name, default = match.groups()
+        if scope == "input:":
+            raise _BadEntry(f"nobody can be asked for {match[0]}; use ${{env:NAME}}")
+        if name in keep and not scope:
+            return match[0]
+        found: str | None = places.get(name) or os.environ.get(name) or default
+        if found is None:
+            raise _BadEntry(f"the variable {name} is unset or empty; export it")
+        return found
+
+    return _VARIABLE.sub(lookup, value)

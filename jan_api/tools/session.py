@@ -1,0 +1,236 @@
+"""Keeps one MCP server connected, and its tool list fresh, for as long as it is configured."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from jan_api.config.schema import ToolServer
+from jan_api.conversation import Json, Tool
+from jan_api.tools.entries import check_entry, hide_secrets, transports_for
+from jan_api.tools.failures import ServerFailure, SessionExpired, WrongTransport
+
+if TYPE_CHECKING:
+    from jan_api.tools.mcp_client import Connection
+
+T = TypeVar("T")
+log = logging.getLogger("jan_api")
+
+# Above the 10 s for which the SDK waits on an older server that ignores its first question.
+CONNECT_SECONDS = 15.0
+_LONGEST_CONNECT_SECONDS = 120.0
+_BACKOFF_SECONDS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
+# A connection that lasted this long clears the backoff; one that dies at once does not.
+_STEADY_SECONDS = 10.0
+# Not every server announces its changes, and a dead HTTP server shows only when asked.
+_REFRESH_SECONDS = 30.0
+_SHORTEST_LISTING_SECONDS = 5.0
+
+
+class Session:
+    """A thread of its own connects, lists and reconnects. `call` runs on the threads of the pool."""
+
+    def __init__(
+        self, name: str, server: ToolServer, timeout: float, run_dir: Path, connect_timeout: float
+    ) -> None:
+        self.name = name
+        self.server = server
+        self.timeout = timeout
+        self.transport = transports_for(server)[0]
+        self.state = "connecting"
+        self.problem = ""
+        self.tools: tuple[Tool, ...] = ()
+        # Done once the first attempt to connect has ended, either way.
+        self.tried: Future[None] = Future()
+        self._run_dir = run_dir
+        self._connect_timeout = connect_timeout
+        self._listing: list[Json] = []
+        # What a call gets: the connection, or the reason why there is none. Pending while we connect.
+        self._line: Future[Connection] = Future()
+        self._calls: set[Future[Json]] = set()
+        self._stopped: Future[None] = Future()
+        self._aborted: Future[None] = Future()
+        self._recheck = threading.Event()
+        self._lock = threading.Lock()
+        self.thread = threading.Thread(target=self._keep_connected, name="mcp-session", daemon=True)
+        self.thread.start()
+
+    def call(self, tool: str, arguments: Json, abandoned: Future[None]) -> Json:
+        """Raises `ServerFailure`, `TimeoutError`, or `CancelledError` once `abandoned` is done."""
+        deadline = time.monotonic() + self.timeout
+        # The only call ever sent again is one that the server is known to have turned away.
+        with suppress(SessionExpired):
+            return self._send(tool, arguments, deadline, abandoned)
+        return self._send(tool, arguments, deadline, abandoned)
+
+    def retire(self) -> None:
+        """Takes no more calls, and disconnects when those that are running have ended."""
+        with self._lock:
+            if not self._stopped.done():
+                self._stopped.set_result(None)
+        self._recheck.set()
+
+    def abort(self) -> None:
+        self.retire()
+        if not self._aborted.done():
+            self._aborted.set_result(None)
+
+    def _send(self, tool: str, arguments: Json, deadline: float, abandoned: Future[None]) -> Json:
+        while True:
+            line = self._line
+            connection = _result(line, deadline - time.monotonic(), abandoned)
+            with self._lock:
+                if line is self._line:
+                    running = connection.call_tool(tool, arguments)
+                    self._calls.add(running)
+                    break
+        try:
+            return _result(running, deadline - time.monotonic(), abandoned)
+        except (ServerFailure, TimeoutError) as failure:
+            if isinstance(failure, SessionExpired):
+                self._hang_up(line)
+            self._recheck.set()
+            raise
+        finally:
+            # Only ceasing to wait would leave the tool running.
+            running.cancel()
+            self._calls.discard(running)
+
+    def _keep_connected(self) -> None:
+        failures = 0
+        while not self._stopped.done():
+            was_up_since = None
+            try:
+                with self._connected() as connection:
+                    was_up_since = time.monotonic()
+                    self._serve(connection)
+            except Exception as failure:
+                if self._stopped.done():
+                    break
+                if was_up_since and time.monotonic() - was_up_since > _STEADY_SECONDS:
+                    failures = 0
+                delay = _BACKOFF_SECONDS[min(failures + (not was_up_since), len(_BACKOFF_SECONDS) - 1)]
+                failures += 1
+                self._report(failure)
+                # Through a short outage the tools stay on offer, and calls wait for the new connection.
+                if not was_up_since or delay > 2:
+                    self._go_down()
+                wait([self._stopped], delay)
+        self._go_down()
+
+    @contextmanager
+    def _connected(self) -> Iterator["Connection"]:
+        check_entry(self.server)
+        *preferred, last = transports_for(self.server)
+        connection = None
+        for transport in preferred:
+            with suppress(WrongTransport):
+                connection = self._open(transport)
+        connection = connection or self._open(last)
+        try:
+            yield connection
+        finally:
+            self._hang_up(self._line)
+            # Each call's own timeout bounds this wait.
+            while self._calls and not self._aborted.done():
+                wait([self._aborted], 0.02)
+            connection.close()
+
+    def _open(self, transport: str) -> "Connection":
+        from jan_api.tools.mcp_client import Connection
+
+        deadline = time.monotonic() + self._connect_timeout
+        connection = Connection(self.server, transport, self._run_dir, self._recheck.set)
+        try:
+            _result(connection.opened, self._connect_timeout, self._stopped)
+            self._list_tools(connection, deadline - time.monotonic())
+        except TimeoutError:
+            problem = f"it did not answer within {self._connect_timeout:g} s"
+            self._report(ServerFailure(problem))
+            self._go_down()
+            connection.close()
+            # The first start through npx or uvx downloads the server, which can take minutes.
+            self._connect_timeout = min(self._connect_timeout * 2, _LONGEST_CONNECT_SECONDS)
+            raise ServerFailure(problem) from None
+        except BaseException as failure:
+            connection.close()
+            if isinstance(failure, ServerFailure) and (said := connection.last_words()):
+                raise ServerFailure(f"it did not start: {said}") from None
+            raise
+        self.transport = transport
+        return connection
+
+    def _serve(self, connection: "Connection") -> None:
+        """Raises when the connection is of no more use."""
+        line = self._settle("up", connection)
+        log.info(
+            "MCP server %r is connected over %s, with %d tools", self.name, self.transport, len(self.tools)
+        )
+        while True:
+            self._recheck.wait(_REFRESH_SECONDS)
+            self._recheck.clear()
+            if line is not self._line:
+                raise SessionExpired("its session expired")
+            # A server that works on one thing at a time may be busy for as long as a call may take.
+            patience = max(self.timeout, _SHORTEST_LISTING_SECONDS)
+            try:
+                self._list_tools(connection, patience)
+            except TimeoutError:
+                raise ServerFailure(f"it has not answered for {patience:g} s") from None
+            wait([self._stopped], 0.05)  # A server may announce changes without end.
+
+    def _list_tools(self, connection: "Connection", timeout: float) -> None:
+        asked = connection.list_tools()
+        try:
+            listing = _result(asked, timeout, self._stopped)
+        finally:
+            asked.cancel()
+        # An unchanged list keeps its objects, and with them the work that was done on their schemas.
+        if listing != self._listing:
+            self._listing = listing
+            tools = {t["name"]: Tool(t["name"], t["description"] or "", t["inputSchema"]) for t in listing}
+            self.tools = tuple(tools.values())
+
+    def _hang_up(self, line: "Future[Connection]") -> None:
+        """Makes new calls wait for the next connection."""
+        with self._lock:
+            if line is self._line and line.done():
+                self._line, self.state = Future(), "connecting"
+
+    def _report(self, failure: Exception) -> None:
+        known = isinstance(failure, ServerFailure)
+        problem = hide_secrets(str(failure) if known else f"connecting failed: {failure!r}", self.server)
+        if problem != self.problem:
+            log.warning("MCP server %r: %s", self.name, problem)
+        self.problem = problem
+
+    def _go_down(self) -> None:
+        self._listing, self.tools = [], ()
+        # The problem itself is for the operator: it may name commands and paths.
+        self._settle("down", ServerFailure("it is not connected"))
+
+    def _settle(self, state: str, outcome: "Connection | ServerFailure") -> "Future[Connection]":
+        with self._lock:
+            if self._line.done():
+                self._line = Future()
+            if isinstance(outcome, ServerFailure):
+                self._line.set_exception(outcome)
+            else:
+                self.problem = ""
+                self._line.set_result(outcome)
+            self.state = state
+            if not self.tried.done():
+                self.tried.set_result(None)
+            return self._line
+
+
+def _result(future: Future[T], timeout: float, abandoned: Future[None]) -> T:
+    either: list[Future[Any]] = [future, abandoned]
+    wait(either, timeout, FIRST_COMPLETED)
+    if abandoned.done():
+        raise CancelledError
+    return future.result(timeout=0)
