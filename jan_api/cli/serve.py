@@ -1,29 +1,41 @@
 """`jan-api serve`."""
 
-import dataclasses
+from pathlib import Path
 
 import click
-from msgspec.structs import replace
 
+from jan_api.cli.address_options import at_address, host_option, port_option
 from jan_api.cli.options import config_option
-from jan_api.config.schema import Config
 from jan_api.config.source import ConfigSource
 
 
 @click.command("serve")
 @config_option
-@click.option("--host", metavar="HOST", help="The address to listen on. Default: the config's, or 127.0.0.1.")
-@click.option(
-    "--port", type=click.IntRange(1, 65_535), metavar="PORT", help="Default: the config's, or 1337."
-)
+@host_option
+@port_option
 @click.option("--workers", type=click.IntRange(1), default=1, metavar="N", help="Processes. Default: 1.")
-def command(source: ConfigSource, host: str | None, port: int | None, workers: int) -> None:
-    """Run the gateway."""
+@click.option(
+    "--model",
+    "models",
+    multiple=True,
+    metavar="MODEL",
+    help="A GGUF file or a folder of them, or a Hugging Face repo or safetensors folder. Repeat it for more.",
+)
+# From scripts/run, which owns its environment and so lets us install into it.
+@click.option("--checkout", type=Path, hidden=True)
+def command(
+    source: ConfigSource,
+    host: str | None,
+    port: int | None,
+    workers: int,
+    models: tuple[str, ...],
+    checkout: Path | None,
+) -> None:
+    """Run the gateway.
+
+    With no config it serves Jan's models, and any llama-server, Ollama or LM Studio on this machine.
+    """
+    from jan_api.cli.first_run import with_local_models
     from jan_api.server.run import serve
 
-    def adjust(config: Config) -> Config:
-        server = config.server
-        server = replace(server, host=(host or server.host).strip("[]"), port=port or server.port)
-        return replace(config, server=server)
-
-    serve(dataclasses.replace(source, adjust=adjust), workers)
+    serve(with_local_models(at_address(source, host, port), models, checkout), workers)

@@ -1,0 +1,133 @@
+"""The text of a first config: what this machine has is written out, and the rest is shown in comments."""
+
+import os
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from jan_api.cli.discovery import find_running_servers
+from jan_api.cli.model_option import holds_gguf_models
+from jan_api.cli.tables import count
+from jan_api.config.schema import Config, Server
+from jan_api.engines.inventory import take_inventory
+from jan_api.engines.jan_folder import find_jan_folder
+
+# Each one's key is looked for in NAME_API_KEY.
+_HOSTED = {
+    "openai": "https://api.openai.com/v1",
+    "anthropic": "https://api.anthropic.com/v1",
+    "gemini": "https://generativelanguage.googleapis.com/v1beta/openai",
+    "deepseek": "https://api.deepseek.com/v1",
+    "mistral": "https://api.mistral.ai/v1",
+    "openrouter": "https://openrouter.ai/api/v1",
+    "groq": "https://api.groq.com/openai/v1",
+}
+_HEADING = """\
+# jan-api's config. A running gateway applies changes when you save.
+# ${NAME} in a string is read from the environment."""
+_EXAMPLES = """\
+# One mlx_lm.server for each model, started on first use. Needs the `mlx` extra.
+# [engines.mlx]
+# models = ["mlx-community/Qwen3-4B-4bit"]
+
+# Served as group/coder: when one member fails, the next one answers.
+# [groups.coder]
+# members = ["qwen3-coder", "openrouter/qwen/qwen3-coder"]
+
+# Other names for a model or a group. Globs work.
+# [aliases]
+# "claude-*" = "group/coder"
+
+# An MCP server, whose tools the gateway runs for /orchestrations.
+# [tools.servers.files]
+# command = "npx"
+# args = ["-y", "@modelcontextprotocol/server-filesystem", "/srv/docs"]"""
+
+
+@dataclass
+class Draft:
+    sections: list[str] = field(default_factory=list)
+    # One line for each source of models that went in.
+    findings: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(self.sections) + "\n"
+
+
+def draft_config() -> Draft:
+    draft = Draft([_HEADING])
+    _add_server(draft)
+    _add_running_servers(draft)
+    _add_hosted_providers(draft)
+    _add_models_folder(draft)
+    draft.sections.append(_EXAMPLES)
+    return draft
+
+
+def _add_server(draft: Draft) -> None:
+    server = Server()
+    lines = [
+        "[server]",
+        f'host = "{server.host}"  # "0.0.0.0" serves other machines too',
+        f"port = {server.port}",
+        f'api_key = "jan-{secrets.token_hex(24)}"  # the operator\'s key: may do everything',
+        f"data_dir = {_quoted(server.data_dir.absolute())}  # client keys and the usage log",
+    ]
+    if jan_folder := find_jan_folder(None):
+        lines.append(f"jan_data_dir = {_quoted(jan_folder)}  # only ever read")
+        draft.findings.append(
+            f"{count(len(take_inventory(Config()).models), 'model')} from Jan, in {jan_folder}"
+        )
+    draft.sections.append("\n".join(lines))
+
+
+def _add_running_servers(draft: Draft) -> None:
+    for name, provider in find_running_servers().items():
+        draft.sections.append(
+            f'[providers.{name}]\nbase_url = "{provider.base_url}"\nkind = "{provider.kind}"'
+        )
+        draft.findings.append(f"{name}, running at {provider.base_url}")
+
+
+def _add_hosted_providers(draft: Draft) -> None:
+    tables = {
+        name: f'[providers.{name}]\nbase_url = "{url}"\napi_key = "${{{name.upper()}_API_KEY}}"'
+        for name, url in _HOSTED.items()
+    }
+    found = [name for name in _HOSTED if _has_own_key(name.upper())]
+    for name in found:
+        draft.sections.append(
+            f"# Its models are served as {name}/ID, and billed to this key.\n{tables[name]}"
+        )
+        draft.findings.append(f"{name}, with the key in ${name.upper()}_API_KEY")
+    if not found:
+        draft.sections.append(_commented(f"Any OpenAI or Anthropic API.\n{tables['openrouter']}"))
+
+
+def _has_own_key(prefix: str) -> bool:
+    """Beside a URL of the user's, the key belongs to that server and must not go to the vendor."""
+    redirected = any(os.environ.get(f"{prefix}_{ending}") for ending in ("BASE_URL", "API_BASE"))
+    return bool(os.environ.get(f"{prefix}_API_KEY", "").strip()) and not redirected
+
+
+def _add_models_folder(draft: Draft) -> None:
+    folder = Path.home() / "models"
+    note = "GGUF files, served by a llama-server that the gateway starts and stops."
+    table = f"[engines.llamacpp]\nmodels_dir = {_quoted(folder)}"
+    if holds_gguf_models(folder):
+        draft.sections.append(f"# {note}\n{table}")
+        draft.findings.append(f"the GGUF files in {folder}")
+    else:
+        draft.sections.append(_commented(f"{note}\n{table}"))
+
+
+def _commented(text: str) -> str:
+    return "\n".join(f"# {line}" for line in text.splitlines())
+
+
+def _quoted(path: Path) -> str:
+    """A JSON string is also a TOML string."""
+    return msgspec.json.encode(str(path)).decode()

@@ -1,0 +1,79 @@
+"""`jan-api status`."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import click
+import msgspec
+
+from jan_api.cli.address_options import at_address, host_option, port_option
+from jan_api.cli.options import config_option
+from jan_api.cli.tables import count, print_table
+from jan_api.config.source import ConfigSource
+from jan_api.telemetry.text import printable
+
+_FAILURES_SHOWN = 5
+
+
+@click.command("status")
+@config_option
+@host_option
+@port_option
+@click.option("--json", "as_json", is_flag=True, help="Print everything that the status page shows, as JSON.")
+def command(source: ConfigSource, host: str | None, port: int | None, as_json: bool) -> None:
+    """Show how the running gateway is doing."""
+    from jan_api.cli.running import RunningGateway
+
+    gateway = RunningGateway(at_address(source, host, port))
+    status = gateway.ask("GET", "/status/data?range=24h")
+    if as_json:
+        click.echo(msgspec.json.format(msgspec.json.encode(status)))
+        return
+    for line in _summary(gateway.url, status):
+        click.echo(printable(line))
+    if parts := list(_parts(status)):
+        click.echo()
+        print_table(("Kind", "Name", "State", "Details"), parts)
+    if failures := status["failures"][:_FAILURES_SHOWN]:
+        click.echo()
+        rows = (
+            (
+                f"{_span(status['now'] - row['ended_at'])} ago",
+                row["model_asked"],
+                str(row["status"]),
+                row["failure"],
+            )
+            for row in failures
+        )
+        print_table(("Failed", "Model", "Status", "Reason"), rows)
+
+
+def _summary(url: str, status: dict[str, Any]) -> Iterator[str]:
+    doing = "draining" if status["draining"] else "serving"
+    uptime = _span(status["now"] - status["started_at"])
+    yield f"jan-api {status['version']} is {doing} at {url}{status['prefix']}, up {uptime}"
+    sizes = count(len(status["models"]), "model"), count(status["workers"], "worker")
+    yield f"{', '.join(sizes)}, {count(status['in_flight'], 'call')} in flight"
+    total = status["usage"]["total"]
+    tokens = count(total["input_tokens"] + total["output_tokens"], "token")
+    yield f"Last 24 hours: {count(total['requests'], 'request')}, {count(total['errors'], 'error')}, {tokens}"
+    if waiting := len(status["approvals"]):
+        yield f"Waiting for approval: {count(waiting, 'tool call')}; see `jan-api approvals`"
+    yield from (f"Problem: {problem}" for problem in status["problems"])
+
+
+def _parts(status: dict[str, Any]) -> Iterator[tuple[str, str, str, str]]:
+    for row in status["providers"]:
+        yield "provider", row["name"], row["state"], row["problem"] or count(row["models"], "model")
+    for row in status["engines"]:
+        yield "engine", row["name"], row["state"], row["problem"] or count(len(row["models"]), "model")
+        for model in row["models"]:
+            if model["state"] != "unloaded":
+                yield "model", model["id"], model["state"], model["problem"] or ""
+    for row in status["tool_servers"]:
+        yield "MCP server", row["name"], row["state"], row["problem"] or count(len(row["tools"]), "tool")
+
+
+def _span(seconds: float) -> str:
+    return str(timedelta(seconds=max(0, round(seconds))))

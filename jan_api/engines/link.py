@@ -1,0 +1,123 @@
+"""A worker's link to the keeper. The first worker to find none running starts it."""
+
+import contextlib
+import fcntl
+import socket
+import subprocess
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from jan_api.engines.channel import Channel, Message
+from jan_api.engines.plan import Load, Plan
+from jan_api.engines.programs import engine_environment, python_module
+
+_RECONNECT_SECONDS = 1.0
+
+
+class KeeperLink:
+    """`on_message` and `on_loss` are called on the link's own thread."""
+
+    def __init__(
+        self,
+        folder: Path,
+        owner_pid: int,
+        on_message: Callable[[Message], None],
+        on_loss: Callable[[str], None],
+    ) -> None:
+        self._folder = folder
+        self._owner_pid = owner_pid
+        self._on_message = on_message
+        self._on_loss = on_loss
+        self._plan: Plan | None = None
+        self._channel: Channel | None = None
+        self._unsent: list[Load] = []
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
+
+    def follow(self, plan: Plan) -> None:
+        """Nothing is started until a plan has a model."""
+        with self._lock:
+            if plan == self._plan or not (self._plan or plan.models):
+                return
+            if self._plan is None:
+                threading.Thread(target=self._run, name="engines-link", daemon=True).start()
+            self._plan = plan
+            if self._channel:
+                self._channel.send(plan)
+
+    def load(self, model_id: str) -> None:
+        with self._lock:
+            if self._channel:
+                self._channel.send(Load(model_id))
+            else:
+                self._unsent.append(Load(model_id))
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            if self._channel:
+                self._channel.close()
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self._listen(Channel(self._connect()))
+                reason = "The process that runs the local engines has stopped; try again"
+            except OSError as error:
+                reason = f"The process that runs the local engines could not start: {error}"
+            with self._lock:
+                self._channel = None
+            self._on_loss(reason)
+            if self._closed.wait(_RECONNECT_SECONDS):
+                return
+
+    def _listen(self, channel: Channel) -> None:
+        with self._lock:
+            self._channel = channel
+            for request in filter(None, [self._plan, *self._unsent]):
+                channel.send(request)
+            self._unsent.clear()
+            if self._closed.is_set():
+                channel.close()
+        for message in channel.receive():
+            self._on_message(message)
+
+    def _connect(self) -> socket.socket:
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        address = self._folder / "keeper"
+        with (self._folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
+                return _dial(address)
+            self._start_keeper(address)
+            return _dial(address)
+
+    def _start_keeper(self, address: Path) -> None:
+        """It inherits a socket that already listens, so nobody has to wait for it to come up."""
+        address.unlink(missing_ok=True)
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(str(address))
+            listener.listen(128)
+            arguments = map(str, (self._folder, self._owner_pid, listener.fileno()))
+            program = python_module("jan_api.engines.keeper", *arguments)
+            keeper = subprocess.Popen(
+                program.command,
+                env=engine_environment() | program.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[listener.fileno()],
+                # Ctrl-C must not reach the engines while the gateway lets their streams finish.
+                start_new_session=True,
+            )
+        threading.Thread(target=keeper.wait, name="engines-reaper", daemon=True).start()
+
+
+def _dial(address: Path) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(str(address))
+    except OSError:
+        connection.close()
+        raise
+    return connection

@@ -1,0 +1,181 @@
+"""llama-server as a router: one process, which runs a child process for each loaded model."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from urllib.parse import quote
+
+import msgspec
+import psutil
+from msgspec.structs import replace
+
+from jan_api.engines.child import LOAD_SECONDS, POLL_SECONDS, Child
+from jan_api.engines.llama_output import ROUTER, LlamaOutput
+from jan_api.engines.plan import EngineFailure, ModelSpec, Program
+from jan_api.engines.preset import router_name, write_preset
+from jan_api.engines.processes import is_running
+
+_START_SECONDS = 60.0
+_UNLOAD_SECONDS = 20.0
+_NOTICE_SECONDS = 0.5
+# As variables, because the flag for this has been renamed between builds.
+_NO_WEB_PAGE = {"LLAMA_ARG_WEBUI": "0", "LLAMA_ARG_UI": "0"}
+
+
+class RouterOutdated(EngineFailure):
+    """This build reads its preset file only when it starts."""
+
+
+class _Status(msgspec.Struct):
+    value: str = "unloaded"
+    args: list[str] = []
+    preset: str = ""
+
+    @property
+    def port(self) -> str:
+        return self.args[self.args.index("--port") + 1]
+
+
+class _Entry(msgspec.Struct):
+    id: str
+    status: _Status | None = None
+
+
+class Router:
+    context_window: int | None = None
+
+    def __init__(self, program: Program, folder: Path, models: Iterable[ModelSpec]) -> None:
+        self._folder = folder
+        self._known = {model.id: model for model in models}
+        self._output = LlamaOutput()
+        self._preset_lock = threading.Lock()
+        program = replace(program, environment=program.environment | _NO_WEB_PAGE)
+        preset = write_preset(folder, self._known.values())
+        self._child = Child(program, ["--models-preset", str(preset)], "LLAMA_API_KEY", self._output.add)
+        self.endpoint = self._child.endpoint("")
+        deadline = time.monotonic() + _START_SECONDS
+        if not self._child.wait_until_healthy(lambda: time.monotonic() > deadline):
+            late = time.monotonic() > deadline
+            reason = self._output.reason(ROUTER) or ("it never listened" if late else self._child.ending())
+            too_old = "invalid argument: --models-preset" in reason
+            raise EngineFailure(f"{reason}; this build has no router, so update it" if too_old else reason)
+
+    def is_alive(self) -> bool:
+        return self._child.is_alive()
+
+    def is_healthy(self) -> bool:
+        return self._child.is_healthy()
+
+    def stop(self) -> None:
+        self._child.stop()
+
+    def load(self, model: ModelSpec, deadline_seconds: float = LOAD_SECONDS) -> "LoadedModel":
+        name = router_name(model.id)
+        self._introduce(model)
+        status = self._status(name)
+        if status.value != "unloaded" and not self._process_of(status):
+            self._clear(name)
+        if self._status(name).value == "unloaded":
+            self._child.ask("/models/load", {"model": name})
+        process = self._wait_for(name, deadline_seconds)
+        props = self._child.ask(f"/props?model={quote(name, safe='')}")
+        window = props.get("default_generation_settings", {}).get("n_ctx")
+        return LoadedModel(self, name, process, window)
+
+    def _introduce(self, model: ModelSpec) -> None:
+        """Tells the router of a model that is new or has changed since it started."""
+        with self._preset_lock:
+            known = self._known.get(model.id)
+            if known and (known.location, known.options) == (model.location, model.options):
+                return
+            name = router_name(model.id)
+            before = self._statuses().get(name, _Status()).preset
+            self._known[model.id] = model
+            write_preset(self._folder, self._known.values())
+            if self._statuses("?reload=1").get(name, _Status()).preset == before:
+                raise RouterOutdated("llama-server has to restart to learn of it")
+
+    def _wait_for(self, name: str, seconds: float) -> psutil.Process:
+        """The router can say `loading` or `loaded` of a child that has died, so look at the process too."""
+        deadline = time.monotonic() + seconds
+        status = self._status(name)
+        port, process = status.port, self._process_of(status)
+        while process and is_running(process):
+            if self._status(name).value in ("loaded", "sleeping"):
+                return process
+            if time.monotonic() > deadline:
+                self._clear(name)
+                raise EngineFailure(f"it had not loaded after {seconds:g} s")
+            time.sleep(2 * POLL_SECONDS)
+        self._clear(name)
+        # Its last words are still on their way through the router.
+        time.sleep(4 * POLL_SECONDS)
+        raise EngineFailure(self._output.reason(int(port)) or "it died without a word; is memory short?")
+
+    def unload(self, name: str) -> None:
+        with contextlib.suppress(EngineFailure):
+            self._child.ask("/models/unload", {"model": name})
+
+    def _clear(self, name: str) -> None:
+        """Ends a model's child, and gets the router to see that it is gone."""
+        if self._kill(name):
+            return
+        # The router can miss a child's exit, and then calls it loading or loaded for ever. Unloading wakes
+        # it, but leaves a request to stop that the next child obeys. So spend one child on that request.
+        self.unload(name)
+        if self._becomes_unloaded(name, _UNLOAD_SECONDS):
+            self._child.ask("/models/load", {"model": name})
+            if not self._kill(name):
+                self.unload(name)
+                self._becomes_unloaded(name, _UNLOAD_SECONDS)
+
+    def _kill(self, name: str) -> bool:
+        if process := self._process_of(self._status(name)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        return self._becomes_unloaded(name, _NOTICE_SECONDS)
+
+    def _becomes_unloaded(self, name: str, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self._status(name).value != "unloaded":
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(POLL_SECONDS)
+        return True
+
+    def _statuses(self, query: str = "") -> dict[str, _Status]:
+        entries = msgspec.convert(self._child.ask(f"/models{query}")["data"], list[_Entry])
+        return {entry.id: entry.status for entry in entries if entry.status}
+
+    def _status(self, name: str) -> _Status:
+        if status := self._statuses().get(name):
+            return status
+        raise EngineFailure("llama-server is not acting as a router; take the model out of its args")
+
+    def _process_of(self, status: _Status) -> psutil.Process | None:
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(self._child.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    if process.cmdline()[1:] == status.args[1:]:
+                        return process
+        return None
+
+
+class LoadedModel:
+    def __init__(self, router: Router, name: str, process: psutil.Process, window: int | None) -> None:
+        self.endpoint = replace(router.endpoint, model=name)
+        self.context_window = window
+        self._router = router
+        self._process = process
+
+    def is_alive(self) -> bool:
+        return self._router.is_alive() and is_running(self._process)
+
+    def is_healthy(self) -> bool:
+        return self._router.is_healthy()
+
+    def stop(self) -> None:
+        if self.is_alive():
+            self._router.unload(self.endpoint.model)

@@ -1,0 +1,62 @@
+"""Finds the engines' programs, and decides what they see of the gateway's environment."""
+
+import importlib.util
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from jan_api.config.schema import LlamaCppEngine, MlxEngine
+from jan_api.engines.plan import Program
+
+_FOR_EVERY_ENGINE = re.compile(
+    r"PATH|HOME|USER|LANG|TMPDIR|TZ|(LC|XDG|LD|DYLD|GGML|MLX|MTL|OMP|KMP|MKL|OPENBLAS)_.*"
+    r"|(CUDA|HIP|HSA|ROCM|ROCR|VK|OCL|SYCL|ONEAPI|ZES)_.*|NVIDIA_(VISIBLE_DEVICES|DRIVER_CAPABILITIES)"
+)
+_FOR_DOWNLOADS = re.compile(r"HF_.*|SSL_CERT_.*|.*_CA_BUNDLE|(?i:(https?|all|no)_proxy)")
+_INSTALL_LLAMA = "install it with `brew install llama.cpp` or `conda install -c conda-forge llama.cpp`"
+
+
+def engine_environment() -> dict[str, str]:
+    """Only what is known to be needed, since any other variable may hold one of the gateway's keys."""
+    return {name: value for name, value in os.environ.items() if _FOR_EVERY_ENGINE.fullmatch(name)}
+
+
+def python_module(module: str, *args: str) -> Program:
+    """One of our own modules, imported from where this process found it, and able to download models."""
+    environment = {name: value for name, value in os.environ.items() if _FOR_DOWNLOADS.fullmatch(name)}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    return Program([sys.executable, "-P", "-u", "-m", module, *args], environment)
+
+
+def mlx_program(engine: MlxEngine) -> Program:
+    if importlib.util.find_spec("mlx_lm") is None:
+        fix = "run `pip install '.[mlx]'` in jan-api's source folder, or start with scripts/run"
+        return Program([], missing=f"MLX is not installed; {fix}")
+    return python_module("jan_api.engines.mlx_server", *engine.args)
+
+
+def llama_program(engine: LlamaCppEngine, jan_folder: Path | None) -> Program:
+    name = engine.command or "llama-server"
+    if found := shutil.which(os.path.expanduser(name)):
+        return Program([os.path.abspath(found), *engine.args])
+    if name == "llama-server" and jan_folder and (bundled := _bundled_server(jan_folder)):
+        # Jan's builds keep their libraries beside the program, and CUDA's in a folder of their own.
+        folders = [str(bundled.parent), str(jan_folder / "llamacpp/lib"), os.environ.get("LD_LIBRARY_PATH")]
+        libraries = os.pathsep.join(filter(None, folders))
+        return Program([str(bundled), *engine.args], {"LD_LIBRARY_PATH": libraries})
+    return Program([], missing=f"{name} was not found; {_INSTALL_LLAMA}, or set engines.llamacpp.command")
+
+
+def _bundled_server(jan_folder: Path) -> Path | None:
+    """The newest build, and of that the backend that was installed last."""
+    backends = jan_folder / "llamacpp/backends"
+
+    def age(path: Path) -> tuple[list[int], float]:
+        version, backend = path.relative_to(backends).parts[:2]
+        installed = (backends / version / backend).stat().st_mtime
+        return [int(digits) for digits in re.findall(r"\d+", version)], installed
+
+    found = [*backends.glob("*/*/build/bin/llama-server"), *backends.glob("*/*/llama-server")]
+    return max(filter(shutil.which, found), key=age, default=None)

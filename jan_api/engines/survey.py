@@ -1,0 +1,65 @@
+"""Collects the models on disk, what is wrong with them, and enough to tell when to look again."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from jan_api.engines.plan import EngineKind, ModelSpec
+
+_MAX_DEPTH = 5
+
+
+class Survey:
+    def __init__(self) -> None:
+        self.models: dict[str, ModelSpec] = {}
+        self.problems: list[tuple[EngineKind, str]] = []
+        self._stamps: dict[Path, tuple[int, int] | None] = {}
+
+    def add(self, model: ModelSpec) -> None:
+        first = self.models.setdefault(model.id, model)
+        if first.location != model.location:
+            problem = f"{model.location} is left out, as {first.location} is also `{model.id}`; rename one"
+            self.problems.append((model.kind, problem))
+
+    def watch(self, path: Path) -> bool:
+        """Notes that the result depends on `path`, and says whether it exists."""
+        stamp = self._stamps[path] = _stamp(path)
+        return stamp is not None
+
+    def watches_anything(self) -> bool:
+        return bool(self._stamps)
+
+    def is_stale(self) -> bool:
+        return any(_stamp(path) != stamp for path, stamp in self._stamps.items())
+
+    def walk(self, root: Path, kind: EngineKind) -> Iterator[tuple[Path, list[str], list[str]]]:
+        """Like os.walk: sorted, without hidden names, and through links, each folder once."""
+
+        def report(error: OSError) -> None:
+            self.problems.append((kind, f"{error.filename} cannot be read: {error.strerror}"))
+
+        seen = set[str]()
+        self.watch(root)
+        for name, folders, files in os.walk(root, onerror=report, followlinks=True):
+            folder, real = Path(name), os.path.realpath(name)
+            if real in seen or len(folder.parts) - len(root.parts) > _MAX_DEPTH:
+                folders.clear()
+                continue
+            seen.add(real)
+            folders[:] = _visible(folders)
+            for child in folders:
+                self.watch(folder / child)
+            yield folder, folders, _visible(files)
+
+
+def _visible(names: list[str]) -> list[str]:
+    """A name that is not text could not be sent as an id."""
+    return sorted(n for n in names if not n.startswith(".") and n == n.encode(errors="replace").decode())
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_mtime_ns, status.st_size
