@@ -6,7 +6,7 @@ import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -27,28 +27,30 @@ _PAUSE_SECONDS = 1
 # A concurrency slot is a lease that its gateway keeps renewing, so a killed gateway's slots come back.
 _LEASE_SECONDS = 15
 
+# Every script starts by taking in this process's running total of tokens for the day. Unlike an increment,
+# that can be sent twice, and it rebuilds the count in a Redis that has lost it.
 # Times are Redis's own, in milliseconds, so that the gateways' clocks need not agree.
 _PREAMBLE = f"""
 local starts, slots, tokens = KEYS[1], KEYS[2], KEYS[3]
+local process, logged, used, lease = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
+local counts = redis.call('HMGET', tokens, 'total', process)
+local known, reported = tonumber(counts[1] or 0), tonumber(counts[2] or 0)
+local total = math.max(known + math.max(used - reported, 0), logged + used)
+if total > known then
+  redis.call('HSET', tokens, 'total', total, process, math.max(used, reported))
+  redis.call('EXPIRE', tokens, {2 * quota.DAY})
+end
 local clock = redis.call('TIME')
-local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-local minute, two_days = {quota.MINUTE * 1000}, {2 * quota.DAY * 1000}
-local function hold(slot, lease)
+local now, minute = clock[1] * 1000 + math.floor(clock[2] / 1000), {quota.MINUTE * 1000}
+local function hold(slot)
   redis.call('ZADD', slots, now + lease, slot)
   redis.call('PEXPIRE', slots, lease)
 end
-local function count(field) return tonumber(redis.call('HGET', tokens, field) or 0) end
 """
 # All limits are checked before any is charged, so a refused call costs the key nothing.
 _ADMIT = """
-local rpm, concurrency, budget = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
-if budget > 0 then
-  if count('total') < tonumber(ARGV[4]) then
-    redis.call('HSET', tokens, 'total', ARGV[4])
-    redis.call('PEXPIRE', tokens, two_days)
-  end
-  if count('total') >= budget then return {'tokens', 0} end
-end
+local slot, rpm, concurrency, budget = ARGV[5], tonumber(ARGV[6]), tonumber(ARGV[7]), tonumber(ARGV[8])
+if budget > 0 and total >= budget then return {'tokens', 0} end
 if concurrency > 0 then
   redis.call('ZREMRANGEBYSCORE', slots, '-inf', now)
   if redis.call('ZCARD', slots) >= concurrency then return {'concurrency', 0} end
@@ -59,23 +61,14 @@ if rpm > 0 then
   if excess >= 0 then
     return {'rpm', redis.call('ZRANGE', starts, excess, excess, 'WITHSCORES')[2] + minute - now}
   end
-  redis.call('ZADD', starts, now, ARGV[5])
+  redis.call('ZADD', starts, now, slot)
   redis.call('PEXPIRE', starts, minute)
 end
-if concurrency > 0 then hold(ARGV[5], ARGV[6]) end
+if concurrency > 0 then hold(slot) end
 return {'', 0}
 """
-# A process reports its running total for the day, not an increment, so a repeated report is harmless.
-_SETTLE = """
-for index = 3, #ARGV do redis.call('ZREM', slots, ARGV[index]) end
-local unreported = ARGV[2] - count(ARGV[1])
-if unreported > 0 then
-  redis.call('HINCRBY', tokens, 'total', unreported)
-  redis.call('HSET', tokens, ARGV[1], ARGV[2])
-  redis.call('PEXPIRE', tokens, two_days)
-end
-"""
-_RENEW = "for index = 2, #ARGV do hold(ARGV[index], ARGV[1]) end"
+_SETTLE = "for index = 5, #ARGV do redis.call('ZREM', slots, ARGV[index]) end"
+_RENEW = "for index = 5, #ARGV do hold(ARGV[index]) end"
 
 
 class RedisCounts:
@@ -108,13 +101,13 @@ class RedisCounts:
         self._keeper.start()
 
     def admit(self, caller: Caller) -> quota.Release:
-        if time.monotonic() < self._paused_until:
-            raise _unavailable()
+        self._check_pause()
         name, slot = caller.name, f"{self._process}:{next(self._serials)}"
         limits = (caller.rpm or 0, caller.concurrency or 0, caller.tokens_per_day or 0)
-        day, logged = self._recall(name) if caller.tokens_per_day else (quota.today(), 0)
+        if caller.tokens_per_day and name not in self._logged:
+            self._recall(name)
         try:
-            reached, wait_ms = self._run(self._admit, name, day, (*limits, logged, slot, self._lease_ms))
+            reached, wait_ms = self._run(self._admit, name, (slot, *limits))
         except GatewayError:
             # A Redis that was only slow will still hand out the slot.
             self._settle_later(name, {slot})
@@ -135,16 +128,15 @@ class RedisCounts:
         self._keeper.join()
         self._redis.close()
 
-    def _recall(self, name: str) -> tuple[int, int]:
-        """Today, and the least that the key has used on it: a new or emptied Redis does not reset it."""
+    def _check_pause(self) -> None:
+        if time.monotonic() < self._paused_until:
+            raise _unavailable()
+
+    def _recall(self, name: str) -> None:
+        # Outside the lock, since it reads the disk.
+        day, logged = quota.today(), self._tokens_today(name)
         with self._lock:
-            day, logged = self._turn_day(), self._logged.get(name)
-        if logged is None:
-            logged = self._tokens_today(name)
-            with self._lock:
-                if self._turn_day() == day:
-                    logged = self._logged.setdefault(name, logged)
-        return day, logged
+            self._logged.setdefault(name, logged if self._turn_day() == day else 0)
 
     def _turn_day(self) -> int:
         if self._day != (day := quota.today()):
@@ -163,13 +155,11 @@ class RedisCounts:
         self._report(caller.name, {slot})
 
     def _report(self, name: str, ended: set[str]) -> None:
-        with self._lock:
-            day, used = self._day, self._used[name]
-        if time.monotonic() >= self._paused_until:
-            with suppress(GatewayError):
-                self._run(self._settle, name, day, (self._process, used, *ended))
-                return
-        self._settle_later(name, ended)
+        try:
+            self._check_pause()
+            self._run(self._settle, name, ended)
+        except GatewayError:
+            self._settle_later(name, ended)
 
     def _settle_later(self, name: str, ended: set[str]) -> None:
         with self._lock:
@@ -191,8 +181,8 @@ class RedisCounts:
             held = {name: set(slots) for name, slots in self._held.items() if slots}
         for name, slots in held.items():
             try:
-                if time.monotonic() >= self._paused_until:
-                    self._run(self._renew, name, self._day, (self._lease_ms, *slots))
+                self._check_pause()
+                self._run(self._renew, name, slots)
             finally:
                 # The renewal may have brought back a slot that was released meanwhile.
                 with self._lock:
@@ -200,10 +190,12 @@ class RedisCounts:
                 if ended:
                     self._settle_later(name, ended)
 
-    def _run(self, script: Script, name: str, day: int, arguments: Sequence[str | int]) -> Any:
+    def _run(self, script: Script, name: str, arguments: Iterable[str | int]) -> Any:
+        with self._lock:
+            day, logged, used = self._turn_day(), self._logged.get(name, 0), self._used[name]
         keys = [f"jan-api:v1:{{{name}}}:{part}" for part in ("starts", "slots", f"tokens:{day}")]
         try:
-            result = script(keys, arguments)
+            result = script(keys, (self._process, logged, used, self._lease_ms, *arguments))
         except redis.RedisError as error:
             if not self._paused_until:
                 _log.warning("Redis (server.redis_url) failed, so keys with limits are refused: %s", error)

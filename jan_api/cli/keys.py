@@ -2,7 +2,6 @@
 
 import re
 import secrets
-import sys
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -11,6 +10,7 @@ import msgspec
 
 from jan_api.access.key_file import KeyFile, StoredKey, check_name, digest
 from jan_api.cli.options import config_option
+from jan_api.cli.tables import print_table
 from jan_api.config.source import ConfigSource
 from jan_api.config.tables import suggest
 
@@ -132,24 +132,16 @@ def list_keys(source: ConfigSource, as_json: bool) -> None:
         listing = [{field: getattr(key, field) for field in fields} for key in keys]
         click.echo(msgspec.json.format(msgspec.json.encode(listing)))
     elif keys:
-        _print_table(keys)
+        headings = ("Name", "Models", "RPM", "Tokens/day", "At once", "Rights", "Expires (UTC)")
+        print_table(headings, [_row(key) for key in keys])
     else:
         click.echo(f"There are no client keys in {file.path}. Make one with `jan-api keys add NAME`.")
 
 
-def _print_table(keys: list[StoredKey]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    headings = ("Name", "Models", "RPM", "Tokens/day", "At once", "Rights", "Expires (UTC)")
-    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
-    for key in keys:
-        limits = (f"{limit:,}" if limit else "-" for limit in (key.rpm, key.tokens_per_day, key.concurrency))
-        rights = ", ".join(right for right in ("tools", "admin") if getattr(key, right))
-        table.add_row(key.name, ", ".join(key.models) or "all", *limits, rights or "-", _expiry(key))
-    # In a pipe, each key stays on one line.
-    width = None if sys.stdout.isatty() else 10_000
-    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+def _row(key: StoredKey) -> list[str]:
+    limits = (f"{limit:,}" if limit else "-" for limit in (key.rpm, key.tokens_per_day, key.concurrency))
+    rights = ", ".join(right for right in ("tools", "admin") if getattr(key, right))
+    return [key.name, ", ".join(key.models) or "all", *limits, rights or "-", _expiry(key)]
 
 
 def _expiry(key: StoredKey) -> str:

@@ -1,0 +1,141 @@
+"""A key's limits, through the real gateway."""
+
+import threading
+
+import anthropic
+import openai
+import pytest
+
+from tests.access.clients import BODIES, KEYED, add_key, ask, held, message
+from tests.access.redis_server import PASSWORD
+from tests.support.answers import Answer, chunk
+from tests.support.gateway import HI
+from tests.support.replies import STALL, error, sse
+from tests.support.waiting import wait_until
+
+CHAT = "/v1/chat/completions"
+TWO_WORKERS = ["--workers", "2"]
+
+
+@pytest.fixture
+def gateway(start_gateway, upstream):
+    return start_gateway(KEYED + upstream.provider(dialect="openai"))
+
+
+def test_the_sdks_see_a_rate_limit_with_a_time_to_retry(gateway, upstream):
+    key = add_key(gateway, "ci", "--rpm", "3")
+    assert [ask(gateway, route, key=key).status_code for route in BODIES] == [200, 200, 200]
+    with pytest.raises(openai.RateLimitError) as chat:
+        gateway.openai(key).chat.completions.create(model="model", messages=HI)
+    with pytest.raises(openai.RateLimitError) as responses:
+        gateway.openai(key).responses.create(model="model", input="Hi", stream=True)
+    with pytest.raises(anthropic.RateLimitError) as messages:
+        gateway.anthropic(key).messages.create(model="model", messages=HI, max_tokens=8)
+    assert chat.value.code == responses.value.code == "rate_limit_exceeded"
+    assert messages.value.body["error"]["type"] == "rate_limit_error"
+    for refusal in (chat, responses, messages):
+        assert 1 <= int(refusal.value.response.headers["Retry-After"]) <= 60
+    assert len(upstream.requests) == 3
+    assert gateway.get("/v1/models", key=key).ok
+    assert gateway.chat().ok
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_tokens_count_in_every_dialect(gateway, upstream, stream):
+    upstream.on("/chat/completions", Answer("Hi", input_tokens=600, output_tokens=400))
+    key = add_key(gateway, "ci", "--tokens-per-day", "3000", "--concurrency", "1")
+
+    def settled(route):
+        reply = ask(gateway, route, key=key, stream=stream)
+        return "concurrency" not in reply.text and [reply]
+
+    assert all(wait_until(lambda route=route: settled(route))[0].ok for route in BODIES)
+    [reply] = wait_until(lambda: settled(CHAT))
+    assert (reply.status_code, reply.headers["x-should-retry"]) == (429, "false")
+    assert "3,000 tokens" in message(reply)
+
+
+def test_a_restart_keeps_the_days_tokens(gateway, start_gateway, upstream):
+    upstream.on("/chat/completions", Answer("Hi", input_tokens=40, output_tokens=20))
+    key = add_key(gateway, "ci", "--tokens-per-day", "100")
+    assert gateway.chat(key=key).ok
+    gateway.stop()
+    restarted = start_gateway(KEYED + upstream.provider(), home=gateway.home)
+    assert [restarted.chat(key=key).status_code for _ in range(2)] == [200, 429]
+
+
+def test_a_reload_keeps_the_counts(gateway, upstream):
+    key = add_key(gateway, "ci", "--rpm", "1")
+    assert gateway.chat(key=key).ok
+    gateway.write_config(KEYED + upstream.provider() + '[aliases]\nnew = "model"\n')
+    wait_until(lambda: gateway.chat("new").ok, "the reload")
+    assert gateway.chat(key=key).status_code == 429
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_hanging_up_before_the_end_does_not_make_a_stream_free(gateway, upstream, route):
+    key = add_key(gateway, "ci", "--tokens-per-day", "50", "--concurrency", "1")
+    upstream.queue(sse([*[chunk("word ")] * 200, chunk("END"), STALL]))
+    with ask(gateway, route, key=key, stream=True) as reply:
+        assert any(b"END" in line for line in reply.iter_lines(None))
+    wait_until(lambda: "concurrency" not in gateway.chat(key=key).text, "the call to end")
+    assert len(upstream.requests) == 1
+
+
+def test_a_slot_comes_back_however_the_call_ends(gateway, upstream):
+    key = add_key(gateway, "ci", "--concurrency", "1")
+    gate = threading.Event()
+    upstream.queue(sse(held(Answer("One two three").chat_chunks(), gate)))
+    with ask(gateway, CHAT, key=key, stream=True):
+        refused = ask(gateway, "/v1/messages", key=key)
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+    wait_until(lambda: gateway.chat(key=key).ok, "the slot of the client that left")
+    upstream.queue(error(400))
+    assert gateway.chat(key=key).status_code == 400
+    assert gateway.chat("unknown", key=key).status_code == 404
+    assert gateway.post(CHAT, data="{", key=key).status_code == 400
+    assert gateway.chat(key=key).ok
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_calls_one_after_another_never_count_as_concurrent(gateway, stream):
+    key = add_key(gateway, "ci", "--concurrency", "1")
+    client = gateway.openai(key)
+    for _ in range(100):
+        assert list(client.chat.completions.create(model="model", messages=HI, stream=stream))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"args": TWO_WORKERS},
+        {"gunicorn": ["-c", "conf/gunicorn.conf.py", *TWO_WORKERS]},
+        {"gunicorn": ["--threads", "4", *TWO_WORKERS]},
+    ],
+    ids=["serve", "gunicorn with the shipped settings", "plain gunicorn"],
+)
+def test_several_workers_without_redis_refuse_a_limited_key(start_gateway, upstream, how):
+    gateway = start_gateway(KEYED + upstream.provider(), **how)
+    limited, unlimited = add_key(gateway, "ci", "--rpm", "100"), add_key(gateway, "laptop")
+    reply = gateway.chat(key=limited)
+    assert reply.status_code == 503
+    assert "redis_url" in message(reply)
+    assert gateway.chat(key=unlimited).ok
+
+
+@pytest.mark.real
+def test_workers_share_a_limit_and_need_redis_for_limited_keys_alone(start_gateway, upstream, redis_server):
+    config = f'{KEYED}redis_url = "{redis_server.url}"\n{upstream.provider()}'
+    gateway = start_gateway(config, args=TWO_WORKERS)
+    limited, unlimited = add_key(gateway, "ci", "--rpm", "20"), add_key(gateway, "laptop")
+    assert [gateway.chat(key=limited).status_code for _ in range(60)] == [200] * 20 + [429] * 40
+    redis_server.kill()
+    for route in BODIES:
+        reply = ask(gateway, route, key=limited)
+        assert (reply.status_code, "Retry-After" in reply.headers) == (503, True)
+        assert "Redis" in message(reply)
+    assert gateway.chat(key=unlimited).ok
+    assert start_gateway(config).chat().ok
+    redis_server.restart_empty()
+    wait_until(lambda: gateway.chat(key=limited).ok, "Redis to be used again")
+    assert PASSWORD not in gateway.log
