@@ -5,6 +5,10 @@ class ServerFailure(Exception):
     """A request failed. If it was a tool call, the tool may have run."""
 
 
+class Unreachable(ServerFailure):
+    """No connection to its URL could be made."""
+
+
 class WrongTransport(ServerFailure):
     """The URL is served, but not over this transport."""
 

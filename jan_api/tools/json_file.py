@@ -20,6 +20,8 @@ def read_json_object(path: Path) -> Json:
     except UnicodeError:
         raise UnreadableFile("is not UTF-8 text; save it as UTF-8") from None
     except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise UnreadableFile("is empty") from None
         place = f"line {error.lineno}, column {error.colno}"
         raise UnreadableFile(
             f"is not valid JSON at {place} ({error.msg}); JSON allows no comments or trailing commas"

@@ -26,7 +26,7 @@ from jan_api.config.address import is_loopback
 from jan_api.config.schema import ToolServer
 from jan_api.conversation import Json
 from jan_api.tools.child import Child
-from jan_api.tools.failures import ServerFailure, SessionExpired, WrongTransport
+from jan_api.tools.failures import ServerFailure, SessionExpired, Unreachable, WrongTransport
 
 # The SDK's own limit of 1 MB would turn a screenshot into a broken connection.
 _MAX_EVENT_BYTES = 64 * 1024 * 1024
@@ -116,7 +116,9 @@ class Connection:
         with _failures():
             while self._client.server_capabilities.tools is not None:
                 page = await self._client.list_tools(cursor=cursor)
-                tools += [tool.model_dump(by_alias=True, mode="json") for tool in page.tools]
+                tools += [
+                    tool.model_dump(by_alias=True, mode="json") for tool in page.tools if _is_callable(tool)
+                ]
                 if not (cursor := page.next_cursor) or cursor in seen:
                     break
                 seen.add(cursor)
@@ -190,6 +192,11 @@ class Connection:
         return ServerFailure(f"it answered HTTP {status}") if status >= 300 else None
 
 
+def _is_callable(tool: types.Tool) -> bool:
+    """A tool that runs only as an MCP task refuses every plain call."""
+    return not (tool.execution and tool.execution.task_support == "required")
+
+
 @contextmanager
 def _failures() -> Iterator[None]:
     try:
@@ -205,7 +212,7 @@ def _explain(error: BaseException) -> ServerFailure:
     if isinstance(error, SessionNotFoundError):
         return SessionExpired("its session expired")
     if isinstance(error, httpx2.ConnectError) or isinstance(error.__cause__, httpx2.ConnectError):
-        return ServerFailure(
+        return Unreachable(
             "it cannot be reached; check that it runs, its `url` and, for https, its certificate"
         )
     # RuntimeError is what the SDK's client raises once it has been left.

@@ -45,7 +45,10 @@ def _plain(word: str) -> str:
 
 def _plain_keys(saved: Json) -> Json:
     """Jan fills the fields that an entry does not use with empty values."""
-    return {_plain(key): value for key, value in saved.items() if value is not None and value != ""}
+    trimmed = {
+        _plain(key): value.strip() if isinstance(value, str) else value for key, value in saved.items()
+    }
+    return {key: value for key, value in trimmed.items() if value not in (None, "")}
 
 
 def _is_active(entry: Json) -> bool:

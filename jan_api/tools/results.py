@@ -1,6 +1,8 @@
 """Turns an MCP tool's result into content that a model can read."""
 
+import base64
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby
 
 import msgspec
@@ -39,6 +41,9 @@ def _read_item(item: Json) -> Text | Media:
     data = item.get("data") or item.get("blob") or ""
     if len(data) > _MAX_FILE_CHARS:
         return Text(f"[Left out: {media_type} data of {len(data) * 3 // 4:,} bytes, which is too large]")
+    if media_type.startswith(("text/", "application/json")):
+        with suppress(ValueError):
+            return Text(base64.b64decode(data).decode(errors="replace"))
     if data and media_type in _IMAGE_TYPES:
         return Media("image", media_type, data)
     if data and media_type == "application/pdf":

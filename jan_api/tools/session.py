@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from jan_api.config.schema import ToolServer
 from jan_api.conversation import Json, Tool
 from jan_api.tools.entries import check_entry, hide_secrets, transports_for
-from jan_api.tools.failures import ServerFailure, SessionExpired, WrongTransport
+from jan_api.tools.failures import ServerFailure, SessionExpired, Unreachable, WrongTransport
 
 if TYPE_CHECKING:
     from jan_api.tools.mcp_client import Connection
@@ -24,6 +24,8 @@ log = logging.getLogger("jan_api")
 CONNECT_SECONDS = 15.0
 _LONGEST_CONNECT_SECONDS = 120.0
 _BACKOFF_SECONDS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
+# Trying a closed port costs next to nothing, and a server that has just started should be found soon.
+_LONGEST_KNOCK_SECONDS = 4.0
 # A connection that lasted this long clears the backoff; one that dies at once does not.
 _STEADY_SECONDS = 10.0
 # Not every server announces its changes, and a dead HTTP server shows only when asked.
@@ -114,6 +116,8 @@ class Session:
                 if was_up_since and time.monotonic() - was_up_since > _STEADY_SECONDS:
                     failures = 0
                 delay = _BACKOFF_SECONDS[min(failures + (not was_up_since), len(_BACKOFF_SECONDS) - 1)]
+                if isinstance(failure, Unreachable):
+                    delay = min(delay, _LONGEST_KNOCK_SECONDS)
                 failures += 1
                 self._report(failure)
                 # Through a short outage the tools stay on offer, and calls wait for the new connection.

@@ -1,0 +1,59 @@
+import json
+
+import pytest
+
+from jan_api.errors import FieldError
+from jan_api.tools.assistants import Assistant, load_assistant
+
+
+def save(folder, content):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "assistant.json").write_bytes(
+        content if isinstance(content, bytes) else json.dumps(content).encode()
+    )
+
+
+@pytest.mark.parametrize(
+    ("saved", "assistant"),
+    [
+        ({"instructions": "Be brief.", "model": "qwen", "created_at": 1.5}, Assistant("Be brief.", "qwen")),
+        ({"instructions": "", "model": "*"}, Assistant(None, None)),
+        ({"instructions": 3, "model": {"id": "qwen"}}, Assistant(None, None)),
+        ('\ufeff{\r\n"instructions": "Grüß"}\r\n'.encode(), Assistant("Grüß", None)),
+        ('{"instructions": "Grüß"}'.encode("utf-16"), Assistant("Grüß", None)),
+    ],
+)
+def test_only_instructions_and_model_are_read(tmp_path, saved, assistant):
+    save(tmp_path / "assistants/jan", saved)
+    assert load_assistant(tmp_path, " jan ") == assistant
+
+
+@pytest.mark.parametrize(
+    "id", ["..", ".", "", "../threads", "jan/../../threads", "{root}/threads", "a\0", "a" * 999]
+)
+def test_an_id_cannot_leave_the_folder(tmp_path, id):
+    for place in ("", "threads", "assistants", "assistants/jan"):
+        save(tmp_path / place, {"instructions": "Private."})
+    with pytest.raises(FieldError, match="names no assistant"):
+        load_assistant(tmp_path, id.format(root=tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("saved", "problem"),
+    [
+        (b'{\n"a": }', "line 2"),
+        (b"[]", "one JSON object"),
+        (b'{"a": "\xe9"}', "UTF-8"),
+        (b"[" * 99_999, "nested"),
+    ],
+)
+def test_a_broken_file_is_a_400_that_shows_no_path(tmp_path, saved, problem):
+    save(tmp_path / "assistants/jan", saved)
+    with pytest.raises(FieldError, match=problem) as caught:
+        load_assistant(tmp_path, "jan")
+    assert str(tmp_path) not in caught.value.message
+
+
+def test_without_jans_folder_it_names_the_setting():
+    with pytest.raises(FieldError, match="jan_data_dir"):
+        load_assistant(None, "jan")
