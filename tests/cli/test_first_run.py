@@ -1,0 +1,74 @@
+import pytest
+
+from jan_api.cli import first_run
+from jan_api.cli.discovery import USUAL_SERVERS, find_running_servers
+from jan_api.cli.model_option import NamedModels, read_model_options
+from jan_api.config.schema import Provider
+from jan_api.config.source import ConfigSource
+from jan_api.errors import ConfigError
+from tests.engines.files import write_gguf, write_safetensors_folder
+from tests.support.processes import free_port
+from tests.support.replies import STALL
+
+
+def test_each_usual_server_is_known_by_a_route_of_its_own(start_upstream):
+    servers = {}
+    for name, usual in USUAL_SERVERS.items():
+        upstream = start_upstream()
+        upstream.on(usual.route, {usual.field: []})
+        servers[name] = usual._replace(port=upstream.port)
+    found = find_running_servers(servers)
+    assert {name: provider.kind for name, provider in found.items()} == {
+        "llama-server": "llama.cpp",
+        "ollama": "ollama",
+        "lmstudio": "generic",
+    }
+
+
+def test_a_stranger_a_silent_port_and_a_server_without_models_are_left_alone(start_upstream):
+    stranger, silent, empty = start_upstream(), start_upstream(), start_upstream(models=[])
+    silent.on("/api/tags", STALL)
+    empty.on("/api/tags", {"models": []})
+    ports = (stranger.port, silent.port, empty.port, free_port())
+    assert (
+        find_running_servers({str(port): USUAL_SERVERS["ollama"]._replace(port=port) for port in ports}) == {}
+    )
+
+
+def test_found_servers_give_way_to_a_config_that_is_written_later(tmp_path, monkeypatch):
+    found = {"ollama": Provider(base_url="http://127.0.0.1:1/v1")}
+    monkeypatch.setattr(first_run, "find_running_servers", lambda: found)
+    source = first_run.with_local_models(ConfigSource(tmp_path / "config.toml", required=False), (), None)
+    assert source.load().providers == found
+    source.path.touch()
+    assert source.load().providers == {}
+
+
+def test_what_model_can_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file, blob = write_gguf(tmp_path / "many/a.gguf"), write_gguf(tmp_path / "sha256-abc")
+    folder = write_safetensors_folder(tmp_path / "maker/tuned")
+    names = ["many/a.gguf", "many/", "sha256-abc", "maker/tuned", "maker/tuned/model.safetensors"]
+    assert read_model_options([*names, "maker/repo", "https://huggingface.co/maker/page/"]) == NamedModels(
+        [file, file.parent, blob], [str(folder), str(folder), "maker/repo", "maker/page"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("models/typo.gguf", "no such file"),
+        ("qwen3", "no such file"),
+        ("", "no such file"),
+        ("empty", "no model in it"),
+        ("notes.txt", "no model in it"),
+        ("lone.safetensors", "config.json"),
+    ],
+)
+def test_what_model_cannot_name(tmp_path, monkeypatch, name, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty").mkdir()
+    for file in ("notes.txt", "lone.safetensors"):
+        (tmp_path / file).touch()
+    with pytest.raises(ConfigError, match=cause):
+        read_model_options([name])

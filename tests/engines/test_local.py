@@ -1,0 +1,179 @@
+"""Workers, the real keeper process and a scripted router. A sleeping process plays gunicorn's master."""
+
+import contextlib
+import subprocess
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from jan_api.call import Call
+from jan_api.config.schema import Config, Engines, LlamaCppEngine
+from jan_api.engines.inventory import take_inventory
+from jan_api.engines.llama import Router
+from jan_api.engines.local import LocalEngines
+from jan_api.engines.plan import EngineFailure
+from jan_api.errors import GatewayError, UpstreamError
+from tests.engines import scripted_router
+from tests.engines.files import write_gguf
+from tests.support.processes import is_running
+from tests.support.waiting import wait_until
+
+
+class Rig:
+    def __init__(self, folder, run_dir):
+        self.folder, self.run_dir = folder, run_dir
+        self.command = str(scripted_router.install(folder))
+        self.owner = subprocess.Popen(["sleep", "600"])
+        self.workers = []
+        self._earlier = set(psutil.Process().children(recursive=True))
+        for name in ("good", "slow", "corrupt"):
+            write_gguf(folder / f"{name}.gguf")
+
+    def config(self, **settings):
+        settings = {"models_dir": self.folder, "command": self.command, **settings}
+        return Config(engines=Engines(llamacpp=LlamaCppEngine(**settings)))
+
+    def worker(self, config=None):
+        self.workers.append(LocalEngines(config or self.config(), self.run_dir, self.owner.pid))
+        return self.workers[-1]
+
+    def processes(self, mark=""):
+        found = []
+        for process in set(psutil.Process().children(recursive=True)) - self._earlier:
+            with contextlib.suppress(psutil.Error):
+                if is_running(process) and mark in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with tempfile.TemporaryDirectory(dir="/tmp") as run_dir:
+        rig = Rig(tmp_path, Path(run_dir))
+        yield rig
+        started = rig.processes()
+        for worker in rig.workers:
+            worker.close()
+        # Not reaped yet: a master that is a zombie is gone all the same.
+        rig.owner.kill()
+        wait_until(lambda: not any(map(is_running, started)), "the engines to end with their owner")
+        rig.owner.wait()
+
+
+def acquire(worker, model, call=None):
+    waiting = worker.acquire(model, call or Call("POST", "/chat/completions"))
+    try:
+        while True:
+            next(waiting)
+    except StopIteration as done:
+        return done.value
+
+
+def test_without_models_nothing_is_started(rig):
+    threads = set(threading.enumerate())
+    worker = rig.worker(Config())
+    assert (worker.models(), worker.status(), rig.processes()) == ({}, [], [])
+    assert set(threading.enumerate()) <= threads
+
+
+def test_workers_share_one_engine_which_outlives_any_of_them(rig):
+    workers = [rig.worker() for _ in range(3)]
+    with ThreadPoolExecutor(12) as pool:
+        [endpoint] = set(pool.map(acquire, workers * 4, ["good"] * 12))
+    assert [len(rig.processes(mark)) for mark in ("keeper", "--models-preset", "--alias good")] == [1, 1, 1]
+    for worker in workers:
+        worker.close()
+    assert acquire(rig.worker(), "good") == endpoint
+
+
+def test_no_key_is_inherited_or_on_a_command_line(rig, monkeypatch):
+    for name in ("OPENAI_API_KEY", "KEY_1", "NVIDIA_API_KEY", "HF_TOKEN"):
+        monkeypatch.setenv(name, "secret")
+    endpoint = acquire(rig.worker(), "good")
+    [router] = rig.processes("--models-preset")
+    assert "secret" not in router.environ().values()
+    assert endpoint.base_url.startswith("http://127.0.0.1:")
+    assert not rig.processes(endpoint.api_key)
+
+
+def test_the_engine_has_the_last_word_on_the_context(rig):
+    worker = rig.worker()
+    before = worker.models()
+    assert before["good"].context_window == 4096
+    worker.reconfigure(rig.config())
+    assert worker.models() is before
+    acquire(worker, "good")
+    assert worker.models()["good"].context_window == 777
+
+
+def test_a_model_that_dies_loading_gives_the_engines_reason(rig):
+    worker = rig.worker()
+    with pytest.raises(UpstreamError, match=scripted_router.REASON):
+        acquire(worker, "corrupt")
+    [engine] = worker.status()
+    assert (engine["state"], engine["models"][0]["state"]) == ("up", "failed")
+    assert acquire(worker, "good").model == "good"
+
+
+@pytest.mark.parametrize("mark", ["--alias good", "--models-preset", "keeper"])
+def test_whatever_is_killed_comes_back_and_leaves_no_orphan(rig, mark):
+    worker = rig.worker()
+    acquire(worker, "good")
+    [model], [victim] = rig.processes("--alias good"), rig.processes(mark)
+    victim.kill()
+    wait_until(lambda: not is_running(model), "the old model to end")
+    wait_until(lambda: worker.status()[0]["models"][1]["state"] == "unloaded", "the worker to hear of it")
+    wait_until(lambda: worker.status()[0]["state"] == "up", "the router to be back unasked")
+    acquire(worker, "good")
+    assert len(rig.processes("--alias good")) == 1
+
+
+def test_a_waiting_request_can_be_cancelled(rig):
+    worker, call = rig.worker(), Call("POST", "/chat/completions")
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(acquire, worker, "slow", call)
+        wait_until(lambda: rig.processes("--alias slow"))
+        call.cancel(GatewayError(499, "left"))
+        assert waiting.exception(10).status == 499
+
+
+def test_a_load_has_a_deadline(rig):
+    inventory = take_inventory(rig.config())
+    router = Router(inventory.programs["llama.cpp"], rig.run_dir, inventory.models.values())
+    try:
+        with pytest.raises(EngineFailure, match="had not loaded after"):
+            router.load(inventory.models["slow"], deadline_seconds=0.2)
+        wait_until(lambda: not rig.processes("--alias slow"))
+    finally:
+        router.stop()
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"args": ["--bad-flag"]}, "invalid argument: --bad-flag"), ({"command": "nowhere"}, "brew install")],
+)
+def test_an_engine_that_cannot_start_says_why_until_the_config_is_fixed(rig, settings, cause):
+    worker = rig.worker(rig.config(**settings))
+    with pytest.raises(UpstreamError, match=cause):
+        acquire(worker, "good")
+    [engine] = worker.status()
+    assert engine["state"] == "down"
+    assert cause in engine["problem"]
+    worker.reconfigure(rig.config())
+    assert acquire(worker, "good").model == "good"
+
+
+def test_models_follow_their_folder(rig):
+    worker = rig.worker()
+    acquire(worker, "good")
+    write_gguf(rig.folder / "later/new.gguf")
+    (rig.folder / "good.gguf").unlink()
+    wait_until(lambda: list(worker.models()) == ["corrupt", "slow", "later"])
+    assert acquire(worker, "later").model == "later"
+    with pytest.raises(UpstreamError, match="no longer"):
+        acquire(worker, "good")
+    assert not rig.processes("--alias good")
