@@ -37,6 +37,8 @@ class Call:
         self.model_asked = ""
         self.model_used = ""
         self.model_label = ""
+        # Names of request fields and tools that the upstream was not given.
+        self.dropped: list[str] = []
         self.attempts = 0
         self.failovers = 0
         self.cooldowns = 0

@@ -10,6 +10,8 @@ from msgspec import Struct
 
 Json = dict[str, Any]
 DialectName = Literal["chat", "messages", "responses"]
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+SYSTEM_ROLES = ("system", "developer")
 
 
 class Text(Struct):
@@ -59,10 +61,11 @@ class ToolReference(Struct):
 
 
 class Opaque(Struct):
-    """Content that only its own dialect can express."""
+    """Content that only its own dialect can express, unless it has a `text` to stand in for it."""
 
     label: str
     source: Json
+    text: str | None = None
 
 
 Content = Text | Media | ToolReference | Opaque
@@ -81,7 +84,7 @@ Block = Content | Reasoning | ToolCall | ToolResult
 class Message(Struct):
     """A "tool" message holds the results of the assistant message before it, and nothing else."""
 
-    role: Literal["system", "user", "assistant", "tool"]
+    role: Role
     blocks: list[Block]
     source: Json | None = None
 
@@ -123,7 +126,7 @@ class Thinking(Struct):
 
 
 class Prompt(Struct):
-    """The system prompt is the run of "system" messages at the start."""
+    """The system prompt is the run of system and developer messages at the start."""
 
     dialect: DialectName
     messages: list[Message]
@@ -138,3 +141,14 @@ class Prompt(Struct):
     thinking: Thinking | None = None
     # Fields in use that no other dialect can honour.
     untranslatable: list[str] = []
+
+
+def count_system(messages: list[Message]) -> int:
+    """How many messages make up the system prompt."""
+    return next(
+        (at for at, message in enumerate(messages) if message.role not in SYSTEM_ROLES), len(messages)
+    )
+
+
+def call_ids(messages: list[Message]) -> set[str]:
+    return {block.id for message in messages for block in message.blocks if isinstance(block, ToolCall)}

@@ -63,6 +63,10 @@ class UpstreamError(GatewayError):
         self.kind: FailureKind = kind
         self.body = b""
         self.dialect = ""
+        # The HTTP status that the upstream answered with, if it got that far.
+        self.answered: int | None = None
+        # Output has already reached the client, so no other attempt can take over.
+        self.too_late = False
 
 
 class ContextOverflow(UpstreamError):

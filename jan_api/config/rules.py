@@ -1,13 +1,15 @@
 """What types cannot say about a config: tidy forms of its values, and rules that span keys."""
 
+import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import msgspec
 from msgspec.structs import replace
 
-from jan_api.config.schema import Config, Provider
+from jan_api.config.schema import Config, Engines, Provider
 from jan_api.config.tables import join_key, suggest
 
 GROUP_PREFIX = "group/"
@@ -18,7 +20,7 @@ _KEY_FIX = "a key is one word of plain ASCII; remove it or paste it again"
 _PER_REQUEST_FIELDS = ("model", "messages", "input", "stream")
 
 
-def tidy(config: Config) -> Config:
+def tidy(config: Config, folder: Path) -> Config:
     server = config.server
     server = replace(
         server,
@@ -27,7 +29,21 @@ def tidy(config: Config) -> Config:
         api_key=server.api_key and server.api_key.strip(),
     )
     providers = {name: _tidy_provider(provider) for name, provider in config.providers.items()}
-    return replace(config, server=server, providers=providers)
+    return replace(config, server=server, providers=providers, engines=_tidy_engines(config.engines, folder))
+
+
+def _tidy_engines(engines: Engines, folder: Path) -> Engines:
+    """These values are paths only when they look like one; otherwise they name a command or a Hub repo."""
+    llamacpp, mlx = engines.llamacpp, engines.mlx
+    if llamacpp and llamacpp.command and "/" in llamacpp.command:
+        llamacpp = replace(llamacpp, command=str(folder / os.path.expanduser(llamacpp.command)))
+    if mlx:
+        paths = {name: folder / os.path.expanduser(name) for name in mlx.models}
+        models = [
+            str(it) if name.startswith((".", "~", "/")) or it.is_dir() else name for name, it in paths.items()
+        ]
+        mlx = replace(mlx, models=models)
+    return Engines(llamacpp=llamacpp, mlx=mlx)
 
 
 def _tidy_provider(provider: Provider) -> Provider:

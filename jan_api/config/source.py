@@ -35,7 +35,7 @@ class ConfigSource:
         reader = TableReader(self.path.parent, needs)
         config = reader.read(self._parse(), Config)
         if not reader.problems:
-            config = tidy(config)
+            config = tidy(config, self.path.parent)
         if problems := reader.problems or list(find_problems(config)):
             raise self.error(*problems)
         return self.adjust(config)

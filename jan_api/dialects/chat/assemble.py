@@ -1,0 +1,68 @@
+"""Builds a whole completion from relayed chunks, keeping logprobs, timings and unknown fields."""
+
+from typing import Any
+
+from jan_api.conversation import Json
+from jan_api.dialects.chat.shapes import DONE
+from jan_api.dialects.decoding import parse_object
+from jan_api.sse import data_of
+
+_STREAMED = frozenset({"content", "reasoning_content", "reasoning", "refusal", "arguments", "text"})
+
+
+class _Pieces(list[str]):
+    """A string that is still growing."""
+
+
+def assemble(frames: list[bytes]) -> Json:
+    merged: Json = {}
+    for frame in frames:
+        if (data := data_of(frame)) != DONE:
+            _merge(merged, parse_object(data))
+    answer: Json = _join(merged)
+    for choice in answer["choices"]:
+        choice.setdefault("logprobs", None)
+        if "delta" in choice:
+            answer["object"] = "chat.completion"
+            message = choice["message"] = {"refusal": None, **choice.pop("delta")}
+            for call in message.get("tool_calls") or ():
+                call.pop("index", None)
+            message["content"] = message.get("content") or (None if message.get("tool_calls") else "")
+    return answer
+
+
+def _merge(into: Json, chunk: Json) -> None:
+    for name, value in chunk.items():
+        if value is None:
+            into.setdefault(name, None)
+        elif isinstance(value, str) and name in _STREAMED:
+            _ensure(into, name, _Pieces).append(value)
+        elif isinstance(value, dict):
+            _merge(_ensure(into, name, dict), value)
+        elif isinstance(value, list) and name in ("choices", "tool_calls"):
+            entries = _ensure(into, name, list)
+            for item in value:
+                entry = next(
+                    (entry for entry in reversed(entries) if entry["index"] == item.get("index")), None
+                )
+                if entry is None:
+                    entries.append(entry := {"index": item.get("index")})
+                _merge(entry, item)
+        elif isinstance(value, list):
+            _ensure(into, name, list).extend(value)
+        else:
+            into[name] = value
+
+
+def _ensure(parent: Json, name: str, kind: type) -> Any:
+    if type(parent.get(name)) is not kind:
+        parent[name] = kind()
+    return parent[name]
+
+
+def _join(value: Any) -> Any:
+    if isinstance(value, _Pieces):
+        return "".join(value)
+    if isinstance(value, dict):
+        return {name: _join(item) for name, item in value.items()}
+    return [_join(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,64 @@
+"""Chat has no standard field for reasoning. These are the three in use, OpenRouter's details among them."""
+
+import msgspec
+
+from jan_api.conversation import Json, Reasoning
+from jan_api.wire import encode
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
+_ANTHROPIC = "anthropic-claude-v1"
+
+
+def read_reasoning(message: Json) -> list[Reasoning]:
+    text = message.get("reasoning_content") or message.get("reasoning")
+    text = text if type(text) is str else ""
+    details = message.get("reasoning_details")
+    details = [item for item in details if type(item) is dict] if type(details) is list else []
+    if not details:
+        return [Reasoning(text)] if text else []
+    if all(item.get("format") == _ANTHROPIC for item in details):
+        return [_read_anthropic(item) for item in details]
+    return [Reasoning(text or text_of(details), encode(details).decode(), "details")]
+
+
+def _read_anthropic(detail: Json) -> Reasoning:
+    if data := detail.get("data"):
+        return Reasoning("", str(data), "redacted")
+    return Reasoning(str(detail.get("text") or ""), str(detail.get("signature") or ""), "anthropic")
+
+
+def text_of(details: list[Json]) -> str:
+    return "".join(str(item.get("text") or item.get("summary") or "") for item in details)
+
+
+def write_details(block: Reasoning) -> list[Json]:
+    if block.issuer == "redacted":
+        return [{"type": "reasoning.encrypted", "data": block.signature, "format": _ANTHROPIC}]
+    if block.issuer == "anthropic" and block.signature:
+        return [
+            {"type": "reasoning.text", "text": block.text, "signature": block.signature, "format": _ANTHROPIC}
+        ]
+    if block.issuer == "details":
+        try:
+            return msgspec.json.decode(block.signature, type=list[Json])
+        except msgspec.DecodeError:
+            return []
+    return []
+
+
+def join_details(fragments: list[Json]) -> list[Json]:
+    """A detail's text streams in fragments that share a type and an index."""
+    runs: list[list[Json]] = []
+    for fragment in fragments:
+        same = runs and all(runs[-1][0].get(name) == fragment.get(name) for name in ("type", "index"))
+        if same and not fragment.get("data"):
+            runs[-1].append(fragment)
+        else:
+            runs.append([fragment])
+    joined = []
+    for run in runs:
+        detail = {
+            name: value for fragment in run for name, value in fragment.items() if value not in (None, "")
+        }
+        joined.append(detail | {name: text_of(run) for name in ("text", "summary") if name in detail})
+    return joined

@@ -1,0 +1,85 @@
+"""Reads a Messages upstream's answer as events."""
+
+from jan_api.conversation import Reasoning, Text, ToolCall
+from jan_api.dialects.decoding import CallIds, ReportedError, malformed, parse
+from jan_api.dialects.messages.shapes import EVENT, STOP_REASONS, WireBlock, WireEvent
+from jan_api.dialects.ordering import Part
+from jan_api.dialects.translating import EventReader
+from jan_api.sse import data_of
+from jan_api.wire import encode
+
+
+class MessagesReader(EventReader):
+    def __init__(self, ids: CallIds, names: dict[str, str], estimate: int) -> None:
+        super().__init__(ids, names, estimate)
+        self._parts: dict[int, Part] = {}
+        self._signatures: dict[int, str] = {}
+
+    def feed(self, frames: list[bytes]) -> None:
+        for frame in frames:
+            if not (data := data_of(frame)):
+                continue
+            event = self._parse(data)
+            if event.type == "content_block_delta" and event.delta:
+                self._read_delta(event.index, event.delta)
+            elif event.type == "content_block_start" and event.content_block:
+                self._start_block(event.index, event.content_block)
+            elif event.type == "content_block_stop":
+                self._stop_block(event.index)
+            elif event.type == "message_start":
+                self.start.usage = self.usage or self.start.usage
+            elif event.type == "message_delta" and event.delta and event.delta.stop_reason:
+                self._stop(event.delta.stop_reason, event.delta.stop_sequence)
+            elif event.type == "message_stop":
+                self.is_done = True
+                self.is_complete = self.has_output
+                return
+
+    def feed_whole(self, body: bytes) -> None:
+        message = self._parse(body)
+        if message.content is None:
+            raise malformed()
+        for index, block in enumerate(message.content):
+            self._start_block(index, block)
+            self._stop_block(index)
+        self._stop(message.stop_reason or "", message.stop_sequence)
+
+    def _parse(self, data: bytes) -> WireEvent:
+        event = parse(EVENT, data)
+        if event.error:
+            raise ReportedError(data)
+        self.usage = event.update_usage(self.usage)
+        return event
+
+    def _start_block(self, index: int, block: WireBlock) -> None:
+        if block.type == "tool_use" and block.name:
+            self._parts[index] = self.open_call(ToolCall(self.ids.claim(block.id), block.name))
+            if block.input:
+                self.blocks.write(self._parts[index], encode(block.input).decode())
+        elif block.type == "redacted_thinking":
+            self.has_output = True
+            self.blocks.seal(Reasoning("", str(block.data), "redacted"))
+        self._read_delta(index, block)
+
+    def _read_delta(self, index: int, delta: WireBlock) -> None:
+        if delta.text:
+            self.blocks.text(Text, delta.text)
+        elif delta.thinking:
+            self.blocks.text(Reasoning, delta.thinking)
+        elif delta.partial_json and index in self._parts:
+            self.blocks.write(self._parts[index], delta.partial_json)
+        elif not delta.signature:
+            return
+        if delta.signature:
+            self._signatures[index] = self._signatures.get(index, "") + delta.signature
+        self.has_output = True
+        self.pieces += 1
+
+    def _stop_block(self, index: int) -> None:
+        # llama-server stops all its blocks at the very end, with no signature to wait for.
+        if signature := self._signatures.pop(index, ""):
+            self.blocks.seal(Reasoning("", signature, "anthropic"))
+
+    def _stop(self, reason: str, sequence: str | None) -> None:
+        self.has_output = self.is_complete = True
+        self.reason, self.stop_sequence = STOP_REASONS.get(reason, "end"), sequence

@@ -1,0 +1,131 @@
+"""The objects of a Responses answer, with every field that the Open Responses schema requires."""
+
+import time
+
+from jan_api.conversation import Json, Reasoning, Text, Tool
+from jan_api.dialects.responses.tools import TOOL_SEARCH, parse_arguments, unwrap_input
+from jan_api.dialects.seals import seal
+from jan_api.events import Finish, Output
+from jan_api.wire import Fields, new_id, read_values
+
+# Fields that a response repeats from its request, with the value for when the request has none.
+_ECHOED: Json = {
+    "instructions": None,
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "max_output_tokens": None,
+    "max_tool_calls": None,
+    "metadata": {},
+    "safety_identifier": None,
+    "prompt_cache_key": None,
+}
+_FIXED: Json = {
+    "object": "response",
+    "status": "in_progress",
+    "completed_at": None,
+    "error": None,
+    "incomplete_details": None,
+    "previous_response_id": None,
+    "output": [],
+    "usage": None,
+    "truncation": "disabled",
+    "top_logprobs": 0,
+    "store": False,
+    "background": False,
+    "service_tier": "default",
+}
+_INCOMPLETE = {"length": "max_output_tokens", "refusal": "content_filter"}
+_FUNCTION_FIELDS = dict.fromkeys(("description", "parameters", "strict"))
+
+
+def new_response(model: str, fields: Fields) -> Json:
+    asked = read_values(fields, *_ECHOED, "tools", "text", "reasoning")
+    asked = {name: value for name, value in asked.items() if value is not None}
+    text = asked.get("text", {})
+    return {
+        "id": new_id("resp_"),
+        "created_at": int(time.time()),
+        "model": model,
+        **_FIXED,
+        **_ECHOED,
+        **asked,
+        "tools": [_FUNCTION_FIELDS | it if it["type"] == "function" else it for it in asked.get("tools", ())],
+        "text": text | {"format": _echo_format(text.get("format") or {"type": "text"})},
+        "reasoning": {"effort": None, "summary": None} | asked.get("reasoning", {}),
+    }
+
+
+def _echo_format(spec: Json) -> Json:
+    defaults: Json = {"name": "output", "description": None, "schema": {}, "strict": False}
+    return defaults | spec if spec["type"] == "json_schema" else spec
+
+
+def write_ending(finish: Finish, output: list[Json]) -> Json:
+    usage, cause = finish.usage, _INCOMPLETE.get(finish.reason)
+    return {
+        "status": "incomplete" if cause else "completed",
+        "completed_at": None if cause else int(time.time()),
+        "incomplete_details": {"reason": cause} if cause else None,
+        "output": output,
+        "usage": {
+            "input_tokens": usage.input,
+            "input_tokens_details": {
+                "cached_tokens": usage.cached,
+                "cache_write_tokens": usage.cache_written,
+            },
+            "output_tokens": usage.output,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "total_tokens": usage.input + usage.output,
+        },
+        **finish.extension,
+    }
+
+
+def text_part(text: str) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def summary_part(text: str) -> Json:
+    return {"type": "summary_text", "text": text}
+
+
+def write_item(block: Output, tools: dict[str, Tool], status: str) -> Json:
+    """An item that is in progress has none of its content yet."""
+    is_open = status == "in_progress"
+    if isinstance(block, Text):
+        content = [] if is_open else [text_part(block.text)]
+        return {
+            "id": new_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "status": status,
+            "content": content,
+        }
+    if isinstance(block, Reasoning):
+        item = {
+            "id": new_id("rs_"),
+            "type": "reasoning",
+            "summary": [] if is_open else [summary_part(block.text)],
+        }
+        return item if is_open else item | {"encrypted_content": seal(block)}
+    known = (tools[block.name].source if block.name in tools else None) or {
+        "type": "function",
+        "name": block.name,
+    }
+    call: Json = {"id": new_id("fc_"), "call_id": block.id, "status": status}
+    if known["type"] == TOOL_SEARCH:
+        return call | {
+            "type": "tool_search_call",
+            "execution": "client",
+            "arguments": parse_arguments(block.arguments),
+        }
+    call["name"] = known["name"]
+    if known.get("namespace"):
+        call["namespace"] = known["namespace"]
+    if known["type"] == "custom":
+        return call | {"type": "custom_tool_call", "input": unwrap_input(block.arguments)}
+    return call | {"type": "function_call", "arguments": block.arguments}

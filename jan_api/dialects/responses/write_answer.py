@@ -1,0 +1,132 @@
+"""Writes an answer for a Responses client."""
+
+from functools import cached_property
+
+from jan_api.conversation import Json, Prompt, Text, ToolCall
+from jan_api.dialects.responses.objects import new_response, summary_part, text_part, write_ending, write_item
+from jan_api.dialects.writing import openai_error
+from jan_api.errors import GatewayError
+from jan_api.events import BlockEnd, BlockStart, Delta, Event, Finish, Output, Reply, Start, complete
+from jan_api.sse import event_frame
+from jan_api.wire import Fields, encode, is_json_object
+
+# For each type of item that streams: the name of its delta events, and their fields beside the delta.
+_DELTAS: dict[str, tuple[str, Json]] = {
+    "message": ("output_text", {"content_index": 0, "logprobs": []}),
+    "reasoning": ("reasoning_summary_text", {"summary_index": 0}),
+    "function_call": ("function_call_arguments", {}),
+}
+
+
+class ResponsesWriter:
+    def __init__(self, model: str, fields: Fields, prompt: Prompt | None) -> None:
+        self._model = model
+        self._fields = fields
+        self._tools = {tool.name: tool for tool in prompt.tools} if prompt else {}
+        self._sequence = 0
+        self._output: list[Json] = []
+        self._block: Output = Text("")
+        self._item: Json = {}
+        self._pieces: list[str] = []
+        # A delta's frame up to its text; empty for an item that does not stream.
+        self._before = b""
+
+    @cached_property
+    def _response(self) -> Json:
+        return new_response(self._model, self._fields)
+
+    def reply(self, reply: Reply) -> Json:
+        output = [self._write_item(block) for block in reply.blocks]
+        return self._response | write_ending(reply.finish, output)
+
+    def stream(self, events: list[Event]) -> bytes:
+        frames: list[bytes] = []
+        for event in events:
+            if isinstance(event, Delta):
+                self._pieces.append(event.text)
+                if self._before:
+                    frames.append(
+                        b'%b%b,"sequence_number":%d}\n\n' % (self._before, encode(event.text), self._sequence)
+                    )
+                    self._sequence += 1
+            elif isinstance(event, BlockStart):
+                frames.append(self._start_item(event.block))
+            elif isinstance(event, BlockEnd):
+                frames.append(self._end_item(complete(self._block, "".join(self._pieces), event)))
+            elif isinstance(event, Start):
+                frames.append(self.keep_alive(0))
+            else:
+                frames.append(self._finish(event))
+        return b"".join(frames)
+
+    def keep_alive(self, silent_seconds: float) -> bytes:
+        """Codex does not count comments, and the SDK takes nothing before `response.created`."""
+        return self._created() + self._event("in_progress", response=self._response)
+
+    def error(self, error: GatewayError) -> bytes:
+        """The SDK raises on the first of these events, and Codex reads only the second."""
+        frames = self._created()
+        body = openai_error(error)["error"]
+        body["code"] = error.code or ("rate_limit_exceeded" if error.status == 429 else "server_error")
+        frames += event_frame(body | {"type": "error", "error": body, "sequence_number": self._sequence})
+        self._sequence += 1
+        failure = {"status": "failed", "error": {"code": body["code"], "message": error.message}}
+        return frames + self._event("failed", response=self._response | failure | {"output": self._output})
+
+    def _created(self) -> bytes:
+        return b"" if self._sequence else self._event("created", response=self._response)
+
+    def _event(self, name: str, /, **fields: object) -> bytes:
+        self._sequence += 1
+        return event_frame({"type": f"response.{name}", **fields, "sequence_number": self._sequence - 1})
+
+    def _item_event(self, name: str, /, **fields: object) -> bytes:
+        return self._event(name, item_id=self._item["id"], output_index=len(self._output), **fields)
+
+    def _write_item(self, block: Output) -> Json:
+        is_cut = isinstance(block, ToolCall) and not is_json_object(block.arguments)
+        return write_item(block, self._tools, "incomplete" if is_cut else "completed")
+
+    def _start_item(self, block: Output) -> bytes:
+        self._block, self._pieces, self._before = block, [], b""
+        item = self._item = write_item(block, self._tools, "in_progress")
+        frames = self._event("output_item.added", output_index=len(self._output), item=item)
+        if item["type"] == "message":
+            frames += self._item_event("content_part.added", content_index=0, part=text_part(""))
+        elif item["type"] == "reasoning":
+            frames += self._item_event("reasoning_summary_part.added", summary_index=0, part=summary_part(""))
+        if item["type"] in _DELTAS:
+            name, fields = _DELTAS[item["type"]]
+            place = {"item_id": item["id"], "output_index": len(self._output)}
+            frame = event_frame({"type": f"response.{name}.delta", **place, **fields, "delta": ""})
+            self._before = frame.rpartition(b'""')[0]
+        return frames
+
+    def _end_item(self, block: Output) -> bytes:
+        item = self._write_item(block) | {"id": self._item["id"]}
+        frames = self._end_content(item)
+        frames += self._event("output_item.done", output_index=len(self._output), item=item)
+        self._output.append(item)
+        return frames
+
+    def _end_content(self, item: Json) -> bytes:
+        if item["type"] == "message":
+            part = item["content"][0]
+            frames = self._item_event("output_text.done", content_index=0, text=part["text"], logprobs=[])
+            return frames + self._item_event("content_part.done", content_index=0, part=part)
+        if item["type"] == "reasoning":
+            part = item["summary"][0]
+            frames = self._item_event("reasoning_summary_text.done", summary_index=0, text=part["text"])
+            return frames + self._item_event("reasoning_summary_part.done", summary_index=0, part=part)
+        if item["type"] == "function_call":
+            return self._item_event(
+                "function_call_arguments.done", name=item["name"], arguments=item["arguments"]
+            )
+        if item["type"] == "custom_tool_call":
+            frames = self._item_event("custom_tool_call_input.delta", delta=item["input"])
+            return frames + self._item_event("custom_tool_call_input.done", input=item["input"])
+        return b""
+
+    def _finish(self, finish: Finish) -> bytes:
+        response = self._response | write_ending(finish, self._output)
+        return self._event(response["status"], response=response)

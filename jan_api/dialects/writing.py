@@ -1,0 +1,53 @@
+"""What the writers of all dialects have in common."""
+
+from typing import Protocol
+
+from jan_api.conversation import Json, Opaque
+from jan_api.errors import GatewayError, UpstreamError
+from jan_api.events import Event, Reply
+
+_OPENAI_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class Writer(Protocol):
+    """Writes one answer for a client: as a whole `reply`, or as a stream."""
+
+    def reply(self, reply: Reply) -> Json: ...
+
+    def stream(self, events: list[Event]) -> bytes: ...
+
+    def keep_alive(self, silent_seconds: float) -> bytes:
+        """`silent_seconds` is 0 while frames are relayed, since those are not this writer's to extend."""
+
+    def error(self, error: GatewayError) -> bytes: ...
+
+
+def openai_error(error: GatewayError) -> Json:
+    fallback = "server_error" if error.status >= 500 else "invalid_request_error"
+    body: Json = {
+        "message": error.message,
+        "type": _OPENAI_ERROR_TYPES.get(error.status, fallback),
+        "param": error.param,
+        "code": error.code,
+    }
+    if error.details:
+        body["details"] = list(error.details)
+    return {"error": body}
+
+
+def untranslatable(what: str) -> UpstreamError:
+    """Another member of a group may speak the client's own dialect, so this does not end the search."""
+    problem = "cannot be translated for this model's API"
+    message = f"{what} {problem}; remove it, or choose a model that takes it."
+    return UpstreamError("unfit", message, status=400, reason=f"part of the request {problem}")
+
+
+def write_opaque(block: Opaque, native: bool) -> Json:
+    if not native:
+        raise untranslatable(f"Content of type `{block.label[:80]}`")
+    return block.source
+
+
+def over(source: Json | None, native: bool, fields: Json) -> Json:
+    """`fields`, with whatever else the client wrote there if the upstream speaks the client's dialect."""
+    return source | fields if native and source else fields

@@ -1,0 +1,87 @@
+"""Decides when an answer's headers go out, and keeps a stream alive and well-formed from then on."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+
+from jan_api.errors import GatewayError
+from jan_api.events import TICK_SECONDS
+from jan_api.gateway.exchange import Exchange
+from jan_api.sse import COMMENT
+from jan_api.upstream.failover import Flow
+from jan_api.wire import too_deep
+
+log = logging.getLogger("jan_api")
+# Claude Code and Codex give up after 300 s without a byte.
+HOLD_SECONDS = 200.0
+
+
+def run_to_end(flow: Flow[bytes]) -> bytes:
+    try:
+        while True:
+            next(flow)
+    except StopIteration as stop:
+        whole: bytes = stop.value
+        return whole
+
+
+def explain(error: Exception) -> GatewayError:
+    if isinstance(error, GatewayError):
+        return error
+    if isinstance(error, RecursionError):
+        return too_deep()
+    log.error("A request failed unexpectedly", exc_info=error)
+    return GatewayError(500, "The gateway failed unexpectedly; its log has the details.")
+
+
+class Delivery:
+    """`release` frees the call's slots before the last bytes go out, so the client's next call finds them."""
+
+    def __init__(
+        self, exchange: Exchange, flow: Flow[bytes], release: Callable[[], None], *, comments: bool
+    ) -> None:
+        self._exchange = exchange
+        self._flow = flow
+        self._release = release
+        self._comments = comments
+
+    def start(self) -> bytes | Iterator[bytes]:
+        """Waits for the first real output, so that an error before it still has its own status."""
+        call = self._exchange.call
+        try:
+            while not (first := next(self._flow)):
+                if call.elapsed() >= HOLD_SECONDS:
+                    call.overdue = True
+                    return self._stream(self._keep_alive(HOLD_SECONDS), call.clock)
+        except StopIteration as stop:
+            whole: bytes = stop.value
+            return whole
+        return self._stream(first, time.monotonic())
+
+    def _stream(self, first: bytes, last_output: float) -> Iterator[bytes]:
+        call, flow = self._exchange.call, self._flow
+        last_write = time.monotonic()
+        try:
+            yield first
+            while True:
+                data = next(flow)
+                now = time.monotonic()
+                if data:
+                    last_output = last_write = now
+                    call.overdue = False
+                    yield data
+                elif now - last_write >= TICK_SECONDS * 0.9:
+                    last_write = now
+                    yield self._keep_alive(now - last_output)
+        except StopIteration as stop:
+            last = stop.value
+        except Exception as error:
+            failure = explain(error)
+            call.fail(failure)
+            last = self._exchange.writer.error(failure)
+        self._release()
+        yield last
+
+    def _keep_alive(self, silent_seconds: float) -> bytes:
+        frames = self._exchange.writer.keep_alive(silent_seconds if self._exchange.is_translating else 0)
+        return b"" if frames == COMMENT and not self._comments else frames

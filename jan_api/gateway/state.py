@@ -1,0 +1,132 @@
+"""Everything that one worker keeps between requests, and how it follows the config file."""
+
+import logging
+import threading
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from jan_api.access.exposure import exposure_problems
+from jan_api.access.keys import Keyring
+from jan_api.access.limits import Limits
+from jan_api.access.trust import Trust
+from jan_api.config.schema import Config
+from jan_api.config.source import ConfigSource
+from jan_api.engines.local import LocalEngines
+from jan_api.errors import ConfigError
+from jan_api.gateway.members import Members
+from jan_api.gateway.open_calls import OpenCalls
+from jan_api.gateway.recall import Recall
+from jan_api.gateway.run_folder import owner_pid, run_folder
+from jan_api.gateway.workers import Workers
+from jan_api.telemetry.recorder import Recorder
+from jan_api.tools.toolbox import Toolbox
+from jan_api.upstream.catalog import Catalog
+
+log = logging.getLogger("jan_api")
+_ROUND_SECONDS = 0.25
+_NEED_RESTART = ("host", "port", "data_dir", "redis_url", "max_requests", "drain_timeout")
+
+
+def load_servable(source: ConfigSource) -> Config:
+    """The config, if it is also safe to serve."""
+    return _check_exposure(source, source.load())
+
+
+def _check_exposure(source: ConfigSource, config: Config) -> Config:
+    if problems := exposure_problems(config, Keyring(config.server).required):
+        raise source.error(*problems)
+    return config
+
+
+class Gateway:
+    def __init__(self, source: ConfigSource, last_good: Config | None = None) -> None:
+        """A worker that starts while the file is broken serves `last_good`."""
+        self._source = source
+        self._stamp = _stamp(source.path)
+        self.config_problems: tuple[str, ...] = ()
+        try:
+            config = load_servable(source)
+        except ConfigError as error:
+            if last_good is None:
+                raise
+            config, self.config_problems = last_good, error.problems
+        self.config = config
+        self.draining = False
+        self.run_dir = run_folder(owner_pid())
+        self.calls = OpenCalls()
+        self.recall = Recall()
+        self.trust = Trust(config.server.trusted_hosts)
+        self.keyring = Keyring(config.server)
+        self.recorder = Recorder(config.server.data_dir, self.run_dir)
+        self.limits = Limits(config.server, self.recorder.tokens_today)
+        self.engines = LocalEngines(config, self.run_dir, owner_pid())
+        self.members = Members(self.engines)
+        self.toolbox = Toolbox(config.tools, self.run_dir)
+        self.catalog = Catalog(config, self.engines.models)
+        self.workers = Workers(self)
+        self._closed = threading.Event()
+        for job in (self._watch_clients, self._watch_files):
+            threading.Thread(target=job, name=job.__name__, daemon=True).start()
+
+    def reload_soon(self) -> None:
+        self._stamp = ()
+
+    def close(self) -> None:
+        if not self._closed.is_set():
+            self._closed.set()
+            for part in (self.toolbox, self.engines, self.limits, self.workers, self.recorder):
+                part.close()
+
+    def _watch_clients(self) -> None:
+        while not self._closed.wait(_ROUND_SECONDS):
+            self.calls.cancel_abandoned()
+            for upstream in self.catalog.upstreams.values():
+                upstream.pool.close_idle()
+
+    def _watch_files(self) -> None:
+        seen = self._stamp
+        while not self._closed.wait(_ROUND_SECONDS):
+            self.keyring.refresh()
+            # An editor may save in several writes, so a version has to stay for one round.
+            previous, seen = seen, _stamp(self._source.path)
+            if seen == previous != self._stamp:
+                self._stamp = seen
+                self._reload()
+
+    def _reload(self) -> None:
+        try:
+            self._apply(self._load_again())
+        except ConfigError as error:
+            self.config_problems = error.problems
+            log.error("The config was not reloaded, and the old one goes on serving:\n%s", error)
+        except Exception:
+            log.exception("The config could not be applied")
+        else:
+            self.config_problems = ()
+            log.info("Reloaded %s", self._source.path)
+
+    def _load_again(self) -> Config:
+        config, running = self._source.load(), self.config.server
+        fixed = {name: getattr(running, name) for name in _NEED_RESTART}
+        if changed := [name for name, value in fixed.items() if getattr(config.server, name) != value]:
+            log.warning("A restart is needed to apply server.%s", ", server.".join(changed))
+        return _check_exposure(self._source, replace(config, server=replace(config.server, **fixed)))
+
+    def _apply(self, config: Config) -> None:
+        self.keyring.reconfigure(config.server)
+        self.trust = Trust(config.server.trusted_hosts)
+        self.engines.reconfigure(config)
+        self.toolbox.reconfigure(config.tools)
+        previous = self.catalog
+        self.catalog, self.config = Catalog(config, self.engines.models, previous), config
+        for upstream in previous.upstreams.values():
+            upstream.pool.close_idle(0)
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

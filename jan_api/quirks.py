@@ -1,0 +1,42 @@
+"""What an upstream accepts. The defaults suit an unknown server that may well be llama.cpp."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+# Each is a superset of the repairs in "plain". "structure" keeps only types and properties.
+SchemaStyle = Literal["plain", "grammar", "llama.cpp", "gemini", "structure"]
+
+
+class Quirks(Struct, frozen=True, kw_only=True):
+    # Anthropic's own API: it reads the billing line, loads deferred tools and checks signatures.
+    is_anthropic: bool = False
+    is_local: bool = False
+
+    # History. `free_turns` allows system messages anywhere, and the same role twice in a row.
+    free_turns: bool = False
+    user_after_tool: bool = True
+    prefill: Literal["plain", "flagged", "none"] = "plain"
+    reasoning: Literal["replay", "require", "drop"] = "replay"
+    call_id_pattern: str = r".+"
+    signs_calls: bool = False
+    vision: bool = True
+    documents: bool = True
+
+    # Tools
+    schemas: SchemaStyle = "grammar"
+    named_tool_choice: bool = True
+
+    # Parameters
+    limit_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    max_output_tokens: int | None = None
+    default_output_tokens: int | None = None
+    thinking: Literal["effort", "template", "switch", "budget", "none"] = "effort"
+    output_format: Literal["schema", "object", "none"] = "schema"
+    dropped: tuple[str, ...] = ()
+    renamed: tuple[tuple[str, str], ...] = ()
+
+    # Transport
+    keep_alive: bool = True
+    always_stream: bool = False
+    counts_tokens: bool = False

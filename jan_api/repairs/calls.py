@@ -1,0 +1,59 @@
+"""Fits the tool calls in a history to an upstream: their ids, names, arguments and signatures."""
+
+import hashlib
+import re
+
+from msgspec.structs import replace
+
+from jan_api.conversation import Block, Message, Reasoning, ToolCall, ToolResult
+from jan_api.quirks import Quirks
+from jan_api.repairs.tools import fit_name
+from jan_api.wire import is_json_object
+
+# What Gemini's docs say to send for a call that it did not make itself.
+_UNSIGNED = "skip_thought_signature_validator"
+_ALPHABET = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
+
+
+def fit_calls(messages: list[Message], quirks: Quirks) -> list[Message]:
+    """Expects results that are already paired with their calls."""
+    fits = re.compile(quirks.call_id_pattern, re.DOTALL).fullmatch
+    used: set[str] = set()
+    fitted = list(messages)
+    for at, message in enumerate(messages):
+        if message.role != "tool":
+            continue
+        asking = messages[at - 1]
+        blocks: list[Block] = []
+        ids: list[str] = []
+        for block in asking.blocks:
+            if type(block) is ToolCall:
+                ids.append(
+                    block.id if fits(block.id) and block.id not in used else _derive_id(block.id, len(used))
+                )
+                used.add(ids[-1])
+                block = _fit_call(block, ids[-1], quirks, is_first=len(ids) == 1)
+            blocks.append(block)
+        if quirks.reasoning == "require" and not any(type(block) is Reasoning for block in blocks):
+            # Some refuse an empty string as well.
+            blocks.insert(0, Reasoning(" "))
+        if blocks != asking.blocks:
+            fitted[at - 1] = replace(asking, blocks=blocks)
+            results = [block for block in message.blocks if type(block) is ToolResult]
+            fitted[at] = Message(
+                "tool", [replace(it, call_id=new) for it, new in zip(results, ids, strict=True)]
+            )
+    return fitted
+
+
+def _fit_call(call: ToolCall, call_id: str, quirks: Quirks, *, is_first: bool) -> ToolCall:
+    # llama-server fails every later turn over one cut-off call in the history.
+    arguments = call.arguments if is_json_object(call.arguments) else "{}"
+    signature = call.signature or (_UNSIGNED if quirks.signs_calls and is_first else "")
+    return ToolCall(call_id, fit_name(call.name), arguments, signature, call.source)
+
+
+def _derive_id(original: str, position: int) -> str:
+    """Nine letters and digits, which is Mistral's rule and within everyone else's."""
+    digest = hashlib.sha256(f"{position}:{original}".encode()).digest()
+    return "".join(_ALPHABET[byte % len(_ALPHABET)] for byte in digest[:9])

@@ -1,0 +1,134 @@
+"""Fits each block of a history to what the upstream can read."""
+
+import base64
+import binascii
+from typing import cast
+
+from msgspec.structs import replace
+
+from jan_api.conversation import (
+    Block,
+    Content,
+    DialectName,
+    Media,
+    Message,
+    Opaque,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolReference,
+    ToolResult,
+)
+from jan_api.errors import UpstreamError
+from jan_api.quirks import Quirks
+from jan_api.repairs.tools import fit_name
+
+
+class ContentRepair:
+    """`native` says that the client speaks the upstream's `dialect`. `left_out` lists what was replaced."""
+
+    def __init__(self, quirks: Quirks, dialect: DialectName, *, native: bool) -> None:
+        self.left_out: set[str] = set()
+        self._quirks = quirks
+        self._is_chat = dialect == "chat"
+        self._native = native
+
+    def fit(self, messages: list[Message]) -> list[Message]:
+        fitted = []
+        # Media that the user has just sent is refused if it cannot be read. Older media, and a tool's,
+        # gets a placeholder, or the conversation could never go on.
+        is_asked = len(messages) < 2 or messages[-2].role != "tool"
+        asking = messages[-1] if messages and messages[-1].role == "user" and is_asked else None
+        for message in messages:
+            if self._is_chat and _is_plain(message):
+                fitted.append(message)
+                continue
+            blocks = [it for block in message.blocks if (it := self._fit_block(block, message is asking))]
+            if blocks or (self._is_chat and message.role != "assistant"):
+                fitted.append(message if blocks == message.blocks else replace(message, blocks=blocks))
+            elif message.role == "user":
+                fitted.append(replace(message, blocks=[Text("(empty)")]))
+            elif not message.blocks and self._native and self._is_chat:
+                fitted.append(message)
+        return fitted
+
+    def _fit_block(self, block: Block, is_asked: bool = False) -> Block | None:
+        if isinstance(block, Text):
+            # The Messages API refuses a text block that is blank.
+            return block if self._is_chat or block.text.strip() else None
+        if isinstance(block, ToolCall):
+            return block
+        if isinstance(block, ToolResult):
+            content = cast(list[Content], [it for part in block.content if (it := self._fit_block(part))])
+            return block if content == block.content else replace(block, content=content)
+        if isinstance(block, Reasoning):
+            return block if self._takes_reasoning(block) else None
+        if isinstance(block, Media):
+            return self._fit_media(block, is_asked)
+        if isinstance(block, ToolReference):
+            if self._native and self._quirks.is_anthropic:
+                return replace(block, name=fit_name(block.name))
+            return Text(f"The tool {fit_name(block.name)} is now available.")
+        return self._fit_opaque(block)
+
+    def _fit_opaque(self, block: Opaque) -> Block:
+        is_understood = self._native and (self._quirks.is_anthropic or block.label != "document")
+        return block if block.text is None or is_understood else Text(block.text)
+
+    def _takes_reasoning(self, block: Reasoning) -> bool:
+        if self._quirks.reasoning == "drop":
+            return False
+        if self._is_chat:
+            return bool(block.text) or block.issuer == "details"
+        is_signed = bool(block.signature) or not self._quirks.is_anthropic
+        return block.issuer in ("anthropic", "redacted") and is_signed
+
+    def _fit_media(self, media: Media, is_asked: bool) -> Block:
+        if (
+            media.kind == "document"
+            and media.media_type.startswith("text/")
+            and (text := _decode_text(media))
+        ):
+            return Text(f"{media.name}\n{text}" if media.name else text)
+        if media.kind == "document":
+            is_readable = self._quirks.documents and not (self._is_chat and media.url and not self._native)
+        else:
+            is_readable = self._quirks.vision or media.kind == "audio"
+        if is_readable:
+            return media
+        if is_asked:
+            message = f"This model cannot read the {media.kind} in the last message; use another model."
+            raise UpstreamError("unfit", message, status=400)
+        self.left_out.add(media.kind)
+        return Text(f"[A file was left out here, because this model cannot read an attached {media.kind}.]")
+
+
+def _is_plain(message: Message) -> bool:
+    return len(message.blocks) == 1 and type(message.blocks[0]) is Text
+
+
+def _decode_text(media: Media) -> str:
+    try:
+        return base64.b64decode(media.data).decode(errors="replace")
+    except (binascii.Error, ValueError):
+        return ""
+
+
+def lift_media(messages: list[Message]) -> list[Message]:
+    """Chat takes only text in a tool's result, so its media follows in a user message."""
+    lifted: list[Message] = []
+    for message in messages:
+        lifted.append(message)
+        if message.role != "tool":
+            continue
+        results = cast(list[ToolResult], message.blocks)
+        attached: list[Block] = []
+        for at, result in enumerate(results):
+            if media := [part for part in result.content if type(part) is Media]:
+                attached += [Text(f"Attached to the result of tool call {result.call_id}:"), *media]
+                note = Text("[The attachment is in the next message.]")
+                content = [note if type(part) is Media else part for part in result.content]
+                results = [*results[:at], replace(result, content=content), *results[at + 1 :]]
+        if attached:
+            lifted[-1:] = [Message("tool", [*results]), Message("user", attached)]
+    return lifted

@@ -1,0 +1,55 @@
+"""All repairs, in order. What needs none comes back equal to the original, and can be relayed as it came."""
+
+from msgspec import Struct
+
+from jan_api.conversation import DialectName, Message, OutputFormat, Prompt, Text, count_system
+from jan_api.quirks import Quirks
+from jan_api.repairs.billing import remove_billing_line
+from jan_api.repairs.calls import fit_calls
+from jan_api.repairs.content import ContentRepair, lift_media
+from jan_api.repairs.tools import fit_tools
+from jan_api.repairs.turns import alternate_roles, fit_ending, pair_results
+from jan_api.wire import encode
+
+
+class Repaired(Struct):
+    prompt: Prompt
+    # The client's name for each tool whose name was changed.
+    names: dict[str, str]
+    left_out: list[str]
+
+
+def repair(prompt: Prompt, quirks: Quirks, dialect: DialectName) -> Repaired:
+    """Fits `prompt` to an upstream that has these `quirks` and speaks `dialect`."""
+    native = prompt.dialect == dialect
+    fitted, names, left_out = fit_tools(prompt, quirks, native=native)
+    messages = prompt.messages if quirks.is_anthropic else remove_billing_line(prompt.messages)
+    if (wanted := prompt.output_format) and not _enforces(wanted, quirks, dialect):
+        messages = _ask_for_json(messages, wanted)
+        fitted.output_format = OutputFormat() if quirks.output_format == "object" else None
+    content = ContentRepair(quirks, dialect, native=native)
+    messages = fit_calls(pair_results(content.fit(messages)), quirks)
+    if dialect == "chat":
+        messages = lift_media(messages)
+    if not (quirks.free_turns and (native or dialect == "chat")):
+        messages = alternate_roles(messages, quirks)
+    fitted.messages = fit_ending(messages, quirks)
+    fitted.max_tokens = prompt.max_tokens if prompt.max_tokens is not None else quirks.default_output_tokens
+    if fitted.max_tokens and quirks.max_output_tokens:
+        fitted.max_tokens = min(fitted.max_tokens, quirks.max_output_tokens)
+    return Repaired(fitted, names, [*left_out, *sorted(content.left_out)])
+
+
+def _enforces(wanted: OutputFormat, quirks: Quirks, dialect: DialectName) -> bool:
+    if wanted.schema is None:
+        return dialect == "chat" and quirks.output_format != "none"
+    return quirks.output_format == "schema"
+
+
+def _ask_for_json(messages: list[Message], wanted: OutputFormat) -> list[Message]:
+    """For an upstream that cannot enforce the format, asking is better than saying nothing."""
+    request = "Answer with one JSON object and nothing else."
+    if wanted.schema is not None:
+        request += f" It must match this JSON Schema: {encode(wanted.schema).decode()}"
+    at = count_system(messages)
+    return [*messages[:at], Message("system", [Text(request)]), *messages[at:]]

@@ -1,0 +1,94 @@
+"""Fits the list of tools, their names and the tool choice to an upstream."""
+
+import hashlib
+import re
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from jan_api.conversation import Message, Prompt, Tool, ToolCall, ToolChoice, ToolReference, ToolResult
+from jan_api.errors import FieldError, UpstreamError
+from jan_api.quirks import Quirks, SchemaStyle
+from jan_api.repairs.schemas import repair_schema
+
+_MAX_NAME = 64
+_GOOD_NAME = re.compile(rf"[A-Za-z0-9_-]{{1,{_MAX_NAME}}}")
+
+
+def fit_name(name: str) -> str:
+    """The same name always gives the same result, so the prompt's prefix stays put."""
+    if _GOOD_NAME.fullmatch(name):
+        return name
+    suffix = hashlib.sha256(name.encode()).hexdigest()[:8]
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name[: _MAX_NAME - len(suffix) - 1])}_{suffix}"
+
+
+def fit_tools(prompt: Prompt, quirks: Quirks, *, native: bool) -> tuple[Prompt, dict[str, str], list[str]]:
+    """The prompt; the original of each changed name; and the hosted tools that were left out."""
+    tools, choice = prompt.tools, prompt.tool_choice
+    left_out = [] if native else [tool.hosted for tool in tools if tool.hosted]
+    if left_out:
+        if len(left_out) == len(tools) or (
+            choice and any(it.hosted and it.name == choice.name for it in tools)
+        ):
+            raise _hosted_only(left_out[0])
+        tools = tuple(tool for tool in tools if not tool.hosted)
+    keeps_deferred = native and quirks.is_anthropic
+    if not keeps_deferred and any(tool.deferred for tool in tools):
+        tools = _load_deferred(tools, prompt)
+    if choice and choice.mode == "named":
+        if not any(tool.name == choice.name for tool in tools):
+            raise FieldError("tool_choice", "names a tool that is not in `tools`")
+        if quirks.named_tool_choice:
+            choice = ToolChoice("named", fit_name(choice.name))
+        else:
+            tools, choice = tuple(tool for tool in tools if tool.name == choice.name), ToolChoice("required")
+    if choice and choice.mode == "none" and not quirks.named_tool_choice:
+        # These engines ignore the choice, and would answer with a call's markup as text.
+        tools = ()
+    tools, names = _repair(tools, quirks.schemas, keeps_deferred)
+    return replace(prompt, tools=tools, tool_choice=choice), names, left_out
+
+
+def _hosted_only(kind: str) -> UpstreamError:
+    """Claude Code would present a plain answer as the results of its search."""
+    problem = "is run by its vendor, and this model has no such tool"
+    message = f"`tools`: `{kind[:80]}` {problem}. Offer a function tool instead, or use that vendor's model."
+    return UpstreamError("unfit", message, status=400, reason=f"a hosted tool {problem}")
+
+
+def _load_deferred(tools: tuple[Tool, ...], prompt: Prompt) -> tuple[Tool, ...]:
+    """A deferred tool is hidden until the history names it, if the client has a search that can do so."""
+    has_search = any(not tool.deferred and "search" in tool.name.lower() for tool in tools)
+    if not has_search:
+        return tools
+    named = _named_in(prompt.messages) | {prompt.tool_choice.name if prompt.tool_choice else ""}
+    return tuple(tool for tool in tools if not tool.deferred or tool.name in named)
+
+
+def _named_in(messages: list[Message]) -> set[str]:
+    names = set()
+    for message in messages:
+        for block in message.blocks:
+            for part in block.content if isinstance(block, ToolResult) else (block,):
+                if isinstance(part, ToolReference | ToolCall):
+                    names.add(part.name)
+    return names
+
+
+@lru_cache(maxsize=16)
+def _repair(
+    tools: tuple[Tool, ...], style: SchemaStyle, keeps_deferred: bool
+) -> tuple[tuple[Tool, ...], dict[str, str]]:
+    """Cached, since an agent sends the same tools every turn. Sound tools come back as the same objects."""
+    repaired, names = [], {}
+    for tool in tools:
+        if not tool.hosted:
+            name, schema = fit_name(tool.name), repair_schema(tool.schema, style)
+            if name != tool.name:
+                names[name] = tool.name
+            deferred = tool.deferred and keeps_deferred
+            if (name, schema, deferred) != (tool.name, tool.schema, tool.deferred):
+                tool = replace(tool, name=name, schema=schema, deferred=deferred)
+        repaired.append(tool)
+    return tuple(repaired), names

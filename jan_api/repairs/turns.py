@@ -1,0 +1,90 @@
+"""Puts messages in an order that every template takes, without moving anything that an earlier turn sent."""
+
+from collections import defaultdict, deque
+
+from msgspec.structs import replace
+
+from jan_api.conversation import SYSTEM_ROLES, Block, Message, Text, ToolCall, ToolResult, count_system
+from jan_api.quirks import Quirks
+
+_NO_RESULT = "ERROR: this call was interrupted, and has no result."
+_GO_ON = "Continue your last message from exactly where it stopped, without repeating any of it."
+
+
+def pair_results(messages: list[Message]) -> list[Message]:
+    """Each assistant message is followed at once by one result for each of its calls, in their order."""
+    paired: list[Message] = []
+    calls: list[ToolCall] = []
+    after: list[Message] = []
+    for message in messages:
+        if message.role != "assistant":
+            after.append(message)
+            continue
+        own = [block for block in message.blocks if type(block) is ToolCall]
+        if calls and not after:
+            paired[-1] = replace(paired[-1], blocks=paired[-1].blocks + message.blocks)
+            calls += own
+        else:
+            paired += _answer(calls, after)
+            paired.append(message)
+            calls, after = own, []
+    return paired + _answer(calls, after)
+
+
+def _answer(calls: list[ToolCall], after: list[Message]) -> list[Message]:
+    if len(after) == 1:
+        given = [block.call_id for block in after[0].blocks if type(block) is ToolResult]
+        if given == [call.id for call in calls]:
+            return after
+    results: dict[str, deque[ToolResult]] = defaultdict(deque)
+    for message in after:
+        for block in message.blocks:
+            if isinstance(block, ToolResult):
+                results[block.call_id].append(block)
+    answers: list[Block] = [
+        results[call.id].popleft() if results[call.id] else ToolResult(call.id, [Text(_NO_RESULT)], True)
+        for call in calls
+    ]
+    orphans: list[Block] = [
+        block
+        for queue in results.values()
+        for result in queue
+        for block in (Text(f"[Result of the earlier tool call {result.call_id}]"), *result.content)
+    ]
+    added = [Message("tool", answers), Message("user", orphans)]
+    return [it for it in added if it.blocks] + [message for message in after if message.role != "tool"]
+
+
+def alternate_roles(messages: list[Message], quirks: Quirks) -> list[Message]:
+    """One system message, first. Later ones become user text in place, which keeps the prompt cache."""
+    leading = count_system(messages)
+    runs: list[list[Message]] = []
+    for at, message in enumerate(messages):
+        if message.role in SYSTEM_ROLES:
+            role = "system" if at < leading else "user"
+            if message.role != role:
+                message = Message("system" if at < leading else "user", message.blocks)
+        if runs and runs[-1][-1].role == message.role and _speaker(runs[-1][-1]) == _speaker(message):
+            runs[-1].append(message)
+            continue
+        if runs and message.role == "user" and runs[-1][-1].role == "tool" and not quirks.user_after_tool:
+            runs.append([Message("assistant", [Text("Done.")])])
+        runs.append([message])
+    return [run[0] if len(run) == 1 else _join(run) for run in runs]
+
+
+def _speaker(message: Message) -> object:
+    """Turns of different named users stay apart."""
+    return message.source.get("name") if message.source and message.role == "user" else None
+
+
+def _join(run: list[Message]) -> Message:
+    return replace(run[0], blocks=[block for message in run for block in message.blocks])
+
+
+def fit_ending(messages: list[Message], quirks: Quirks) -> list[Message]:
+    if len(messages) < 2 or messages[-1].role != "assistant":
+        return messages
+    if all(isinstance(block, Text) and not block.text.strip() for block in messages[-1].blocks):
+        return messages[:-1]
+    return [*messages, Message("user", [Text(_GO_ON)])] if quirks.prefill == "none" else messages

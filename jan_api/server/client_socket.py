@@ -1,0 +1,51 @@
+"""A client's socket that gives up on a client who stalls, however it spreads its bytes."""
+
+import errno
+import select
+import socket
+import time
+
+PATIENCE_SECONDS = 7.0
+# A sender earns more time at this rate, so a slow upload is fine and a trickle is not.
+_SLOWEST_BYTES_PER_SECOND = 4096
+
+
+class ClientSocket(socket.socket):
+    """gunicorn's worker sets no timeout on headers, bodies or writes."""
+
+    patience = PATIENCE_SECONDS
+
+    def recv(self, size: int, flags: int = 0) -> bytes:
+        while True:
+            try:
+                data = super().recv(size, flags | socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                began = time.monotonic()
+                self._wait_or_give_up(select.POLLIN, self.patience)
+                self.patience -= time.monotonic() - began
+            else:
+                self.patience = min(self.patience + len(data) / _SLOWEST_BYTES_PER_SECOND, PATIENCE_SECONDS)
+                return data
+
+    def sendall(self, data: bytes, flags: int = 0) -> None:  # type: ignore[override]
+        rest: bytes | memoryview = data
+        while True:
+            try:
+                sent = self.send(rest, flags | socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                sent = 0
+            if sent == len(rest):
+                return
+            rest = memoryview(rest)[sent:]
+            self._wait_or_give_up(select.POLLOUT, PATIENCE_SECONDS)
+
+    def is_ready(self, event: int, seconds: float) -> bool:
+        poller = select.poll()
+        poller.register(self, event)
+        return bool(poller.poll(max(seconds, 0) * 1000))
+
+    def _wait_or_give_up(self, event: int, seconds: float) -> None:
+        if not self.is_ready(event, seconds):
+            self.patience = 0
+            # gunicorn takes this one error number as routine, and logs no traceback.
+            raise ConnectionResetError(errno.ECONNRESET, "The client stalled")

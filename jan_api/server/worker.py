@@ -1,0 +1,139 @@
+"""gunicorn's threaded worker, changed so that no client can stall it and no signal cuts a stream silently."""
+
+import gc
+import os
+import select
+import signal
+import sys
+import time
+from concurrent.futures import Future
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from gunicorn.workers.gthread import ThreadWorker
+
+from jan_api.errors import GatewayError
+from jan_api.gateway.state import Gateway
+from jan_api.server.banner import print_banner
+from jan_api.server.client_socket import PATIENCE_SECONDS, ClientSocket
+from jan_api.server.crew import Crew
+
+# The part of gunicorn's grace period that is kept for ending streams and stopping children.
+CLEAN_UP_SECONDS = 5
+# A busy client's next request is served by the same thread, which saves two hand-overs.
+_NEXT_REQUEST_SECONDS = 0.05
+# Time for the master to close its copy of the listening socket.
+_SHORTEST_DRAIN_SECONDS = 0.2
+
+
+class Worker(ThreadWorker):  # type: ignore[misc]
+    alive: bool
+    nr_conns: int
+    gateway: Gateway | None = None
+    _stop_began: float | None = None
+
+    def get_thread_pool(self) -> Crew:
+        return Crew(self.cfg.threads)
+
+    def init_signals(self) -> None:
+        super().init_signals()
+        signal.signal(signal.SIGHUP, self._handle_hup)
+
+    def _handle_hup(self, sig: int, frame: FrameType | None) -> None:
+        if self.gateway:
+            self.gateway.reload_soon()
+
+    def run(self) -> None:
+        gateway = self.gateway = self.wsgi.extensions["jan_api"]
+        gateway.draining = self._stop_began is not None
+        if self.age == 1:
+            # On a thread, since it waits for the upstreams' lists of models.
+            self.tpool.run(partial(print_banner, gateway, self.sockets[0].getsockname()))
+        # What start-up built stays for good, and need not be scanned by every collection.
+        gc.freeze()
+        try:
+            super().run()
+        finally:
+            gateway.close()
+
+    def enqueue_req(self, conn: Any) -> None:
+        if not conn.initialized and not self.cfg.is_ssl and not isinstance(conn.sock, ClientSocket):
+            plain = conn.sock
+            conn.sock = ClientSocket(plain.family, plain.type, plain.proto, plain.detach())
+        self.tpool.run(partial(self._serve, conn))
+
+    def _serve(self, conn: Any) -> None:
+        outcome: Future[object] = Future()
+        result: object = False
+        try:
+            result = self._handle_while_busy(conn)
+            if not result:
+                # The wait for a lingering peer happens here, and not on the thread that accepts.
+                conn.close(graceful=True)
+        except OSError:
+            conn.close()
+        finally:
+            outcome.set_result(result)
+            self.method_queue.defer(self.finish_request, conn, outcome)
+
+    def _handle_while_busy(self, conn: Any) -> object:
+        client = conn.sock
+        if not isinstance(client, ClientSocket):
+            return self.handle(conn)
+        while True:
+            client.patience = PATIENCE_SECONDS
+            result = self.handle(conn)
+            if result is not True or not self.alive:
+                return result
+            if not client.is_ready(select.POLLIN, _NEXT_REQUEST_SECONDS):
+                return result
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Goes on accepting, so that /ready and new calls get a 503 instead of hanging."""
+        if self._stop_began is None:
+            self._stop_began = time.monotonic()
+        if self.gateway:
+            self.gateway.draining = True
+        self.method_queue.defer(lambda: None)
+
+    def handle_quit(self, sig: int, frame: FrameType | None) -> None:
+        if self.gateway is None:
+            sys.exit(0)
+        self.handle_exit(sig, frame)
+        self._stop_began = float("-inf")
+
+    def is_parent_alive(self) -> bool:
+        """Without a master nobody would end a long drain, so the worker quits at once."""
+        if self.ppid != os.getppid():
+            self.handle_quit(signal.SIGQUIT, None)
+        return True
+
+    def wait_for_and_dispatch_events(self, timeout: float) -> None:
+        if self._stop_began is not None and self.alive and self.gateway:
+            self._drain(self.gateway, time.monotonic() - self._stop_began)
+        super().wait_for_and_dispatch_events(timeout if self._stop_began is None else min(timeout, 0.05))
+
+    def _drain(self, gateway: Gateway, elapsed: float) -> None:
+        if elapsed < _SHORTEST_DRAIN_SECONDS:
+            return
+        grace = self.cfg.graceful_timeout
+        if gateway.calls and elapsed < (grace - CLEAN_UP_SECONDS if grace > CLEAN_UP_SECONDS else grace / 2):
+            return
+        for call in gateway.calls.live():
+            # Not 503, which tells a front proxy that nothing was done and the call may be replayed.
+            call.cancel(GatewayError(502, "The gateway shut down before the answer was complete; try again."))
+        self.alive = False
+        self._close_listeners()
+
+    def _close_listeners(self) -> None:
+        """Connections that the kernel has already accepted would be reset, so they are taken first."""
+        self.set_accept_enabled(False)
+        for listener in self.sockets:
+            before = None
+            while before != self.nr_conns:
+                before = self.nr_conns
+                self.accept(listener)
+            listener.close()
+        self.sockets: list[Any] = []
+        self._cap_keepalive(time.monotonic() + _SHORTEST_DRAIN_SECONDS)

@@ -1,0 +1,115 @@
+"""Sorts an upstream's error into a row of the failover table."""
+
+import math
+import re
+import time
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import msgspec
+
+from jan_api.errors import ContextOverflow, FailureKind, UpstreamError
+
+_MAX_MESSAGE = 2000
+_OVERFLOW = re.compile(
+    r"context_length_exceeded|exceed_context_size|prompt is too long|maximum context length"
+    r"|exceeds? (the )?(available |model's )?context (size|window|length)|context size has been exceeded"
+    r"|exceeds the maximum number of tokens|greater than the context length|exceeded model token limit",
+    re.IGNORECASE,
+)
+_OVERFLOW_SIZES = (
+    r"(?P<tokens>\d+) tokens > (?P<limit>\d+)",
+    r"\((?P<tokens>\d+)(?: tokens)?\) exceeds [a-z ]+\((?P<limit>\d+)",
+    r"maximum context length is (?P<limit>\d+) tokens\D+(?P<tokens>\d+)",
+    r"contains (?P<tokens>\d+) tokens.*?model with (?P<limit>\d+)",
+)
+_NO_SUCH_MODEL = re.compile(
+    r"model_not_found|\bmodel\b.{0,200}(not found|not exist)|(unknown|invalid|no such) model"
+    r"|not a valid model|^model: \S+$|no endpoints found for",
+    re.IGNORECASE,
+)
+# llama-server answers these mistakes of the client's with a 500. They say nothing about its health.
+_CLIENT_MISTAKE = re.compile(
+    r"failed to parse|not supported|unsupported|not support|too large to process|jinja exception|invalid",
+    re.IGNORECASE,
+)
+# Gemini says this with a 400.
+_BAD_KEY = re.compile(r"api key not valid|api key expired", re.IGNORECASE)
+_STATUS_OF_TYPE = {
+    "invalid_request_error": 400,
+    "authentication_error": 401,
+    "permission_error": 403,
+    "rate_limit_error": 429,
+}
+
+
+class MissingModel(UpstreamError):
+    pass
+
+
+def classify(status: int, body: bytes, retry_after: str | None = None) -> UpstreamError:
+    """A `status` of 200 stands for an error that was sent as if it were an answer."""
+    error, message = _read_error(body)
+    answered, code = status, error.get("code")
+    if status == 200:
+        is_status = type(code) is int and 400 <= code < 600
+        status = code if is_status and code else _STATUS_OF_TYPE.get(str(error.get("type")), 502)
+    said = f"{message} {code or ''} {error.get('type') or ''}"
+    reason = f"answered HTTP {status}" if answered != 200 else "reported an error"
+    failure: UpstreamError
+    if status not in (401, 402, 403, 429) and _OVERFLOW.search(said):
+        failure = _overflow(message)
+    elif status in (400, 404, 422) and (code == "model_not_found" or _NO_SUCH_MODEL.search(message)):
+        failure = MissingModel("unfit", message, status=404, reason="does not have this model")
+    else:
+        wait = _seconds(retry_after)
+        failure = UpstreamError(
+            _kind(status, said), message or reason, status=status, reason=reason, retry_after=wait
+        )
+        failure.body = body if answered != 200 else b""
+        failure.code = code if type(code) is str else None
+    failure.answered = answered
+    return failure
+
+
+def _kind(status: int, said: str) -> FailureKind:
+    if status == 429:
+        return "rate"
+    if status in (401, 402, 403) or _BAD_KEY.search(said):
+        return "key"
+    if status == 501 or (status == 500 and _CLIENT_MISTAKE.search(said)):
+        return "unfit"
+    return "refused" if 400 <= status < 500 and status != 408 else "down"
+
+
+def _read_error(body: bytes) -> tuple[dict[str, Any], str]:
+    try:
+        parsed = msgspec.json.decode(body)
+    except (ValueError, RecursionError):
+        return {}, " ".join(body[:300].decode(errors="replace").split())
+    # Gemini wraps its error in an array.
+    parsed = parsed[0] if type(parsed) is list and parsed else parsed
+    error = (parsed.get("error") or parsed) if type(parsed) is dict else parsed
+    if type(error) is not dict:
+        return {}, str(error)[:_MAX_MESSAGE]
+    return error, str(error.get("message") or error.get("detail") or "")[:_MAX_MESSAGE]
+
+
+def _overflow(message: str) -> ContextOverflow:
+    for pattern in _OVERFLOW_SIZES:
+        if sizes := re.search(pattern, message):
+            return ContextOverflow(int(sizes["tokens"]), int(sizes["limit"]))
+    return ContextOverflow(None, None)
+
+
+def _seconds(retry_after: str | None) -> float | None:
+    if not retry_after:
+        return None
+    try:
+        is_date = retry_after[0].isalpha()
+        seconds = (
+            parsedate_to_datetime(retry_after).timestamp() - time.time() if is_date else float(retry_after)
+        )
+    except (ValueError, OverflowError):
+        return None
+    return max(seconds, 0) if math.isfinite(seconds) else None

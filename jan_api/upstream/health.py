@@ -1,0 +1,119 @@
+"""Cooldowns, load and conversation affinity: everything that decides who is tried first."""
+
+import itertools
+import threading
+import time
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jan_api.errors import UpstreamError
+from jan_api.upstream.targets import Route, Target
+
+_FIRST_COOLDOWN_SECONDS = 5.0
+_LONGEST_COOLDOWN_SECONDS = 120.0
+_LONGEST_RETRY_AFTER_SECONDS = 600.0
+_MAX_CONVERSATIONS = 10_000
+_MAX_COOLDOWNS = 10_000
+_WHOLE_MEMBER = -1
+# A target's name, the kind of request, and a key's position in the chain.
+_Scope = tuple[str, str, int]
+
+
+class _Cooldown(NamedTuple):
+    until: float
+    failures: int
+
+
+class Health:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._cooldowns: dict[_Scope, _Cooldown] = {}
+        self._in_flight: Counter[str] = Counter()
+        self._turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        self._served_by: OrderedDict[int, str] = OrderedDict()
+        # By provider: the reason for its latest failure, if it has not answered since, and when that cools.
+        self._outcomes: dict[str, tuple[str | None, float]] = {}
+
+    def order_targets(self, route: Route, kind: str, conversation: int | None) -> list[Target]:
+        """Members that are cooling go last; they are still better than no answer."""
+        targets = list(route.targets)
+        if len(targets) < 2:
+            return targets
+        cooling = [target for target in targets if self._is_cooling(target, kind)]
+        ready = [target for target in targets if target not in cooling]
+        favourite = self._served_by.get(conversation) if conversation is not None else None
+        if any(target.name == favourite for target in ready):
+            ready.sort(key=lambda target: target.name != favourite)
+        elif ready and route.strategy == "round_robin":
+            first = next(self._turns[route.group]) % len(ready)
+            ready = ready[first:] + ready[:first]
+        elif route.strategy == "least_busy":
+            ready.sort(key=lambda target: self._in_flight[target.name])
+        return ready + cooling
+
+    def order_keys(self, target: Target, kind: str) -> list[int]:
+        positions = list(range(len(target.upstream.keys) if target.upstream else 1))
+        if len(positions) > 1:
+            positions.sort(key=lambda position: self._is_cool((target.name, kind, position)))
+        return positions
+
+    def begin(self, target: Target) -> None:
+        with self._lock:
+            self._in_flight[target.name] += 1
+
+    def end(self, target: Target) -> None:
+        with self._lock:
+            self._in_flight[target.name] -= 1
+            if not self._in_flight[target.name]:
+                del self._in_flight[target.name]
+
+    def note_success(self, target: Target, kind: str, key: int) -> None:
+        if self._cooldowns:
+            self._cooldowns.pop((target.name, kind, key), None)
+            self._cooldowns.pop((target.name, kind, _WHOLE_MEMBER), None)
+        if target.upstream:
+            self._outcomes[target.upstream.name] = (None, 0)
+
+    def note_failure(self, target: Target, kind: str, key: int, failure: UpstreamError) -> None:
+        scope = (target.name, kind, _WHOLE_MEMBER if failure.kind == "down" else key)
+        now = time.monotonic()
+        with self._lock:
+            if len(self._cooldowns) >= _MAX_COOLDOWNS:
+                self._cooldowns.clear()
+            known = self._cooldowns.get(scope, _Cooldown(0, 0))
+            # Calls that fail together are one outage.
+            failures = min(known.failures + (known.until <= now), 16)
+            seconds = min(_FIRST_COOLDOWN_SECONDS * 2 ** (failures - 1), _LONGEST_COOLDOWN_SECONDS)
+            if failure.retry_after is not None:
+                seconds = min(failure.retry_after, _LONGEST_RETRY_AFTER_SECONDS)
+            self._cooldowns[scope] = _Cooldown(now + seconds, failures)
+        if target.upstream:
+            self._outcomes[target.upstream.name] = (failure.reason, now + seconds)
+
+    def remember(self, conversation: int, target: Target) -> None:
+        with self._lock:
+            self._served_by[conversation] = target.name
+            self._served_by.move_to_end(conversation)
+            if len(self._served_by) > _MAX_CONVERSATIONS:
+                self._served_by.popitem(last=False)
+
+    def describe(self, provider: str) -> tuple[str, str | None]:
+        if provider not in self._outcomes:
+            return "unknown", None
+        problem, until = self._outcomes[provider]
+        return "up" if problem is None else "cooling" if until > time.monotonic() else "down", problem
+
+    def busy(self, provider: str) -> int:
+        with self._lock:
+            return sum(count for name, count in self._in_flight.items() if name.startswith(f"{provider}/"))
+
+    def _is_cool(self, scope: _Scope) -> bool:
+        cooldown = self._cooldowns.get(scope)
+        return cooldown is not None and cooldown.until > time.monotonic()
+
+    def _is_cooling(self, target: Target, kind: str) -> bool:
+        if not self._cooldowns:
+            return False
+        keys_cool = all(self._is_cool((target.name, kind, key)) for key in self.order_keys(target, kind))
+        return keys_cool or self._is_cool((target.name, kind, _WHOLE_MEMBER))

@@ -1,0 +1,57 @@
+"""What a model's name resolves to."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from jan_api.config.schema import Model
+from jan_api.upstream.provider import Upstream
+
+
+class Target(Struct, frozen=True, eq=False, kw_only=True):
+    """One model on one upstream. A managed engine's model has no `upstream` until it is loaded."""
+
+    # As in x-jan-model: `provider/model`, or the id of an engine's model.
+    name: str
+    # The id to send.
+    model: str
+    upstream: Upstream | None
+    owned_by: str
+    # Every id that names this model directly.
+    ids: tuple[str, ...]
+    # For metrics: a name from the config or from the upstream, never the client's.
+    label: str
+    settings: Model
+    context_window: int | None
+    max_output_tokens: int | None
+    is_embedding: bool = False
+
+
+class Route(Struct, frozen=True):
+    targets: tuple[Target, ...]
+    # The alias (its pattern, for a glob) or group that the client's name matched, if any.
+    grant: str = ""
+    group: str = ""
+    strategy: str = "order"
+    # Members of the group that name no model just now.
+    absent: tuple[str, ...] = ()
+
+    def is_open_to(self, may_use: Callable[[str], bool]) -> bool:
+        if self.grant and may_use(self.grant):
+            return True
+        return bool(self.targets) and all(any(map(may_use, target.ids)) for target in self.targets)
+
+
+class ListedModel(Struct, frozen=True):
+    id: str
+    owned_by: str
+    context_window: int | None
+    max_output_tokens: int | None
+
+    @classmethod
+    def of(cls, name: str, route: Route) -> "ListedModel":
+        """Any member may answer, so the smallest limits are the ones that hold."""
+        windows = [target.context_window for target in route.targets if target.context_window]
+        outputs = [target.max_output_tokens for target in route.targets if target.max_output_tokens]
+        owned_by = "group" if route.group else route.targets[0].owned_by
+        return cls(name, owned_by, min(windows, default=None), min(outputs, default=None))

@@ -1,0 +1,49 @@
+"""The list of models, in one shape that both SDKs read."""
+
+from flask import Blueprint, Response
+
+from jan_api.conversation import Json
+from jan_api.gateway.inquiry import MAX_MODEL_NAME
+from jan_api.upstream.targets import ListedModel
+from jan_api.web.rendering import json_response
+from jan_api.web.visit import current_visit
+
+blueprint = Blueprint("models", __name__)
+
+
+@blueprint.get("/models")
+def list_models() -> Response:
+    visit = current_visit()
+    models = visit.gateway.catalog.listing(visit.caller.may_use if visit.caller.models else None, fresh=True)
+    ends = {"first_id": models[0].id if models else None, "last_id": models[-1].id if models else None}
+    return json_response(
+        {"object": "list", "data": [_write(model) for model in models], "has_more": False, **ends}
+    )
+
+
+@blueprint.get("/models/<path:name>")
+def get_model(name: str) -> Response:
+    visit, name = current_visit(), name[:MAX_MODEL_NAME]
+    catalog = visit.gateway.catalog
+    catalog.listing(fresh=True)
+    route = catalog.resolve(name, visit.caller.may_use if visit.caller.models else None)
+    return json_response(_write(ListedModel.of(name, route)))
+
+
+def _write(model: ListedModel) -> Json:
+    return {
+        "id": model.id,
+        "object": "model",
+        "type": "model",
+        "display_name": model.id,
+        "owned_by": model.owned_by,
+        # Upstreams rarely know a date, and both SDKs require one.
+        "created": 1,
+        "created_at": "1970-01-01T00:00:01Z",
+        "lifecycle": "active",
+        "context_window": model.context_window,
+        "max_output_tokens": model.max_output_tokens,
+        "max_input_tokens": model.context_window,
+        "max_tokens": model.max_output_tokens,
+        **dict.fromkeys(("capabilities", "deprecated_at", "retires_at", "line")),
+    }

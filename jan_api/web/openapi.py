@@ -1,0 +1,162 @@
+"""The OpenAPI description. It names the fields that the gateway reads; the vendors' docs have the rest."""
+
+from jan_api import __version__
+from jan_api.conversation import Json
+
+_STRING: Json = {"type": "string"}
+_INTEGER: Json = {"type": "integer"}
+_NUMBER: Json = {"type": "number"}
+_BOOLEAN: Json = {"type": "boolean"}
+_OBJECT: Json = {"type": "object"}
+_HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def _array(items: Json) -> Json:
+    return {"type": "array", "items": items}
+
+
+def _either(*choices: Json) -> Json:
+    return {"anyOf": list(choices)}
+
+
+def _shape(required: str, **properties: Json) -> Json:
+    return {"type": "object", "required": required.split(), "properties": properties}
+
+
+_CONTENT = _either(_STRING, _array(_shape("type", type=_STRING, text=_STRING)))
+_TEXTS = _either(_STRING, _array(_STRING))
+_COMMON: dict[str, Json] = {"model": _STRING, "stream": _BOOLEAN, "temperature": _NUMBER, "top_p": _NUMBER}
+_LOOP: dict[str, Json] = {
+    "max_turns": _INTEGER | {"description": "Tool loop: 1 to 20, default 8."},
+    "assistant_id": _STRING | {"description": "Tool loop: one of Jan's assistants."},
+}
+
+
+def _messages(*roles: str) -> Json:
+    return _array(_shape("role", role={"enum": list(roles)}, content=_CONTENT)) | {"minItems": 1}
+
+
+_CHAT = (
+    _COMMON
+    | _LOOP
+    | {
+        "messages": _messages("system", "developer", "user", "assistant", "tool"),
+        "tools": _array(
+            _shape("function", type=_STRING, function=_shape("name", name=_STRING, parameters=_OBJECT))
+        ),
+        "tool_choice": _either({"enum": ["auto", "none", "required"]}, _OBJECT),
+        "max_completion_tokens": _INTEGER,
+        "stop": _TEXTS,
+        "response_format": _OBJECT,
+        "reasoning_effort": _STRING,
+    }
+)
+_MESSAGES = (
+    _COMMON
+    | _LOOP
+    | {
+        "system": _CONTENT,
+        "messages": _messages("user", "assistant", "system"),
+        "tools": _array(_shape("name", name=_STRING, description=_STRING, input_schema=_OBJECT)),
+        "tool_choice": _OBJECT,
+        "max_tokens": _INTEGER,
+        "stop_sequences": _array(_STRING),
+        "thinking": _OBJECT,
+        "output_config": _OBJECT,
+    }
+)
+_RESPONSES = (
+    _COMMON
+    | _LOOP
+    | {
+        "instructions": _STRING,
+        "input": _either(_STRING, _array(_OBJECT)),
+        "tools": _array(_shape("type", type=_STRING, name=_STRING, parameters=_OBJECT)),
+        "max_output_tokens": _INTEGER,
+        "reasoning": _OBJECT,
+        "text": _OBJECT,
+    }
+)
+
+
+def _get(tag: str, summary: str, media_type: str = "application/json", *, public: bool = False) -> Json:
+    responses = {"200": {"description": "Success.", "content": {media_type: {}}}}
+    failure = {"default": {"description": "An error, in the envelope of the route's dialect."}}
+    operation: Json = {"tags": [tag], "summary": summary, "responses": responses | failure}
+    return {"get": operation | {"security": []} if public else operation}
+
+
+def _post(tag: str, summary: str, required: str, fields: dict[str, Json], **example: object) -> Json:
+    operation = _get(tag, summary)["get"]
+    if "stream" in fields:
+        operation["responses"]["200"]["content"]["text/event-stream"] = {}
+    example = {"model": "MODEL"} | example if "model" in fields else example
+    content = {"application/json": {"schema": _shape(required, **fields), "example": example}}
+    return {"post": operation | {"requestBody": {"required": True, "content": content}}}
+
+
+def _named(parameter: str) -> Json:
+    return {"parameters": [{"name": parameter, "in": "path", "required": True, "schema": _STRING}]}
+
+
+def _model_paths() -> Json:
+    plain = {"model": _STRING}
+    ranked = plain | {"query": _STRING, "documents": _array(_STRING), "top_n": _INTEGER}
+    return {
+        "/chat/completions": _post("OpenAI", "Chat with a model", "model messages", _CHAT, messages=_HELLO),
+        "/completions": _post(
+            "OpenAI", "Continue a text", "model prompt", _COMMON | {"prompt": _TEXTS}, prompt="Once"
+        ),
+        "/embeddings": _post(
+            "OpenAI", "Embed texts", "model input", plain | {"input": _TEXTS}, input="Hello"
+        ),
+        "/rerank": _post(
+            "OpenAI", "Rank documents", "model query documents", ranked, query="pet", documents=["cat", "tax"]
+        ),
+        "/responses": _post(
+            "OpenAI", "Get a response, statelessly", "model input", _RESPONSES, input="Hello"
+        ),
+        "/messages": _post(
+            "Anthropic", "Create a message", "model messages", _MESSAGES, messages=_HELLO, max_tokens=256
+        ),
+        "/messages/count_tokens": _post(
+            "Anthropic", "Count a prompt's tokens", "model messages", _MESSAGES, messages=_HELLO
+        ),
+        "/orchestrations": _post(
+            "Tools", "Chat, with the gateway running MCP tools", "messages", _CHAT, messages=_HELLO
+        ),
+        "/models": _get("Models", "List the models that this key may use"),
+        "/models/{name}": _get("Models", "Describe a model, alias or group") | _named("name"),
+    }
+
+
+def _operator_paths() -> Json:
+    return {
+        "/approvals": _get("Tools", "List the tool calls that wait for approval"),
+        "/approvals/{id}": _post(
+            "Tools", "Allow or deny a tool call", "allow", {"allow": _BOOLEAN}, allow=True
+        )
+        | _named("id"),
+        "/health": _get("Operations", "Is the process alive?", public=True),
+        "/ready": _get("Operations", "Can it serve a model?", public=True),
+        "/metrics": _get("Operations", "Prometheus metrics", "text/plain"),
+        "/status": _get("Operations", "The operator's page", "text/html", public=True),
+        "/status/data": _get("Operations", "What the operator's page shows"),
+    }
+
+
+def describe_api(prefix: str) -> Json:
+    summary = "The OpenAI and Anthropic APIs, for every model that this gateway can reach."
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "jan-api", "version": __version__, "description": summary},
+        "servers": [{"url": prefix or "/"}],
+        "security": [{"bearer": []}, {"apiKey": []}],
+        "components": {
+            "securitySchemes": {
+                "bearer": {"type": "http", "scheme": "bearer"},
+                "apiKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            }
+        },
+        "paths": _model_paths() | _operator_paths(),
+    }
