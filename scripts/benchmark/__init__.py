@@ -1,0 +1,1 @@
+"""The code behind scripts/bench. docs/performance.md describes the method."""

@@ -1,0 +1,109 @@
+"""The command line of scripts/bench."""
+
+import asyncio
+import importlib.metadata
+import platform
+import sys
+from dataclasses import dataclass
+
+import click
+
+from jan_api import __version__
+
+from . import features, install, machine, peers, scale
+from .endurance import crowd, idlers, storm
+from .replies import WrongReply
+from .report import print_findings, progress
+from .rig import Rig
+from .workloads import WORKLOADS
+
+_SCENARIOS = ("crowd", "idlers", "storm")
+_PARTS = ("peers", "features", "scale", "endurance")
+
+
+@dataclass(frozen=True)
+class Options:
+    alone: bool
+    workloads: tuple[str, ...]
+    seconds: float
+    case: str
+    requests: int
+    seed: int
+
+
+async def _run_part(part: str, rig: Rig, options: Options) -> bool:
+    if part == "peers":
+        workloads = [WORKLOADS[name] for name in options.workloads or WORKLOADS]
+        return await peers.run(rig, workloads, options.seconds, options.alone)
+    if part == "features":
+        return await features.run(rig)
+    if part == "scale":
+        return await scale.run(rig, options.case)
+    progress(f"Endurance: {part}")
+    if part == "crowd":
+        return print_findings("A full house of streams", await crowd.run(rig, seconds=15))
+    if part == "idlers":
+        return print_findings("Clients that do nothing", await idlers.run_each_kind(rig))
+    return print_findings("A storm of faults", await storm.run(rig, options.requests, options.seed))
+
+
+async def _run(parts: list[str], options: Options, cores: machine.Cores) -> bool:
+    all_met = True
+    for part in parts:
+        async with Rig(cores) as rig:
+            all_met &= await _run_part(part, rig, options)
+    return all_met
+
+
+def _print_setup(with_peers: bool, cores: machine.Cores) -> None:
+    versions = {"jan-api": __version__, "Python": platform.python_version()}
+    versions |= {
+        name: importlib.metadata.version(name) for name in ("Flask", "gunicorn", "urllib3", "msgspec")
+    }
+    if with_peers:
+        versions |= {**install.VERSIONS, "Node.js": install.node_version()}
+    pinning = (
+        "Each gateway ran on one core." if cores.are_pinned else "The gateways were not pinned to a core."
+    )
+    print(f"Hardware: {machine.describe_hardware()}. {pinning}\n")
+    print(f"Versions: {', '.join(f'{name} {version}' for name, version in versions.items())}.\n", flush=True)
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.argument("parts", nargs=-1, type=click.Choice([*_PARTS, *_SCENARIOS, "all"]), metavar="[PART]...")
+@click.option("--alone", is_flag=True, help="peers: measure only jan-api.")
+@click.option(
+    "-w",
+    "--workload",
+    "workloads",
+    multiple=True,
+    type=click.Choice(list(WORKLOADS)),
+    help="peers: only this one.",
+)
+@click.option("--seconds", default=4.0, type=click.FloatRange(0.1), help="peers: per gateway and workload.")
+@click.option("--case", default="", help="scale: only the inputs with this in their title.")
+@click.option("--requests", default=100_000, type=click.IntRange(1000), help="storm: how many to send.")
+@click.option("--seed", default=1, help="storm: chooses the requests and the faults.")
+def main(parts: tuple[str, ...], **given: object) -> None:
+    """Measure jan-api and print Markdown tables. Exits with 1 if a target is missed or a reply is wrong.
+
+    PART is peers (the default), features, scale, endurance or all. Endurance is crowd, idlers and storm,
+    which can also be named singly.
+    """
+    options = Options(**given)  # type: ignore[arg-type]
+    named = _PARTS if "all" in parts else parts or ("peers",)
+    chosen = [each for part in named for each in (_SCENARIOS if part == "endurance" else (part,))]
+    with_peers = "peers" in chosen and not options.alone
+    if with_peers:
+        for peer in install.VERSIONS:
+            install.install(peer)
+        machine.leave_the_network()
+    cores = machine.Cores()
+    _print_setup(with_peers, cores)
+    try:
+        sys.exit(0 if asyncio.run(_run(chosen, options, cores)) else 1)
+    except WrongReply as problem:
+        raise click.ClickException(f"A reply was wrong. {problem}") from None
+
+
+main(prog_name="scripts/bench")

@@ -1,0 +1,1 @@
+"""Three scenarios. scripts/bench runs them at full size, and tests/endurance in short."""

@@ -1,0 +1,24 @@
+"""Checks that the scenarios share."""
+
+from .. import replies
+from ..client import Exchange
+from ..report import Finding, at_most, progress
+from ..rig import Contender
+
+# How long a scenario waits for something that should take seconds, before it calls that a failure.
+PATIENCE_SECONDS = 40
+
+
+def is_right(exchange: Exchange) -> bool:
+    try:
+        replies.check(exchange)
+    except replies.WrongReply:
+        return False
+    return True
+
+
+def tracebacks(ours: Contender) -> Finding:
+    _, *found = ours.service.log.split("Traceback (most recent call last)")
+    if found:
+        progress(f"The first traceback in the gateway's log{found[0][:3000]}")
+    return at_most("Tracebacks in the log", len(found), 0)
