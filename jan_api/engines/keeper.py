@@ -1,7 +1,6 @@
 """The one process that runs a gateway's engines. Workers come and go; it ends with their master."""
 
 import contextlib
-import logging
 import signal
 import socket
 import sys
@@ -14,6 +13,7 @@ from jan_api.engines.channel import Channel
 from jan_api.engines.fleet import Fleet
 from jan_api.engines.plan import EngineFailure, Load, Outcome, Plan, Report
 from jan_api.engines.processes import is_running
+from jan_api.log import log_to_stderr
 
 _ROUND_SECONDS = 0.2
 
@@ -68,7 +68,7 @@ class Keeper:
 
 def main() -> None:
     folder, owner_pid, listener_fd = sys.argv[1:]
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    log_to_stderr()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with contextlib.suppress(psutil.NoSuchProcess):
         Keeper(Path(folder)).run(socket.socket(fileno=int(listener_fd)), psutil.Process(int(owner_pid)))

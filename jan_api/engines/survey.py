@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
+
 from jan_api.engines.plan import EngineKind, ModelSpec
 
 _MAX_DEPTH = 5
@@ -16,6 +18,11 @@ class Survey:
         self._stamps: dict[Path, tuple[int, int] | None] = {}
 
     def add(self, model: ModelSpec) -> None:
+        try:
+            msgspec.json.encode(model)
+        except UnicodeEncodeError:
+            self.problems.append((model.kind, f"{model.location!a} has a name or setting that is not UTF-8"))
+            return
         first = self.models.setdefault(model.id, model)
         if first.location != model.location:
             problem = f"{model.location} is left out, as {first.location} is also `{model.id}`; rename one"
@@ -53,8 +60,7 @@ class Survey:
 
 
 def _visible(names: list[str]) -> list[str]:
-    """A name that is not text could not be sent as an id."""
-    return sorted(n for n in names if not n.startswith(".") and n == n.encode(errors="replace").decode())
+    return sorted(name for name in names if not name.startswith("."))
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -1,0 +1,52 @@
+"""Checks that each group and alias leads to a model that is up."""
+
+import difflib
+from collections.abc import Sequence
+
+from jan_api.cli.findings import Finding
+from jan_api.config.rules import GROUP_PREFIX
+from jan_api.config.schema import Config
+from jan_api.errors import GatewayError
+from jan_api.upstream.catalog import Catalog
+from jan_api.upstream.targets import Target
+
+
+class NameCheck:
+    def __init__(self, catalog: Catalog, findings: Sequence[Finding]) -> None:
+        self._catalog = catalog
+        self._ids = [model.id for model in catalog.listing(fresh=True)]
+        self._down = {(finding.kind, finding.name) for finding in findings if finding.state == "down"}
+
+    def run(self, config: Config) -> list[Finding]:
+        groups = [self._check_group(name, group.members) for name, group in config.groups.items()]
+        aliases = [self._judge("alias", name, [target]) for name, target in config.aliases.items()]
+        return [*groups, *aliases]
+
+    def _check_group(self, name: str, members: list[str]) -> Finding:
+        # Asked for by itself, a missing member might fall to a glob alias. In a group it does not.
+        return self._judge("group", name, members, self._catalog.resolve(GROUP_PREFIX + name).absent)
+
+    def _judge(self, kind: str, name: str, members: list[str], absent: Sequence[str] = ()) -> Finding:
+        troubles = (
+            self._unknown(member) if member in absent else self._trouble(member) for member in members
+        )
+        problems = list(filter(None, troubles))
+        if not problems:
+            return Finding(kind, name, "ok", ", ".join(members))
+        return Finding(kind, name, "warning" if len(problems) < len(members) else "down", "\n".join(problems))
+
+    def _trouble(self, name: str) -> str | None:
+        try:
+            targets = self._catalog.resolve(name).targets
+        except GatewayError:
+            return self._unknown(name)
+        return None if any(map(self._is_up, targets)) else f"`{name}` is down; see its own row"
+
+    def _is_up(self, target: Target) -> bool:
+        row = ("provider", target.upstream.name) if target.upstream else ("model", target.name)
+        return row not in self._down
+
+    def _unknown(self, name: str) -> str:
+        nearest = difflib.get_close_matches(name, self._ids, n=1)
+        fix = f"did you mean `{nearest[0]}`?" if nearest else "write PROVIDER/ID, or a local model's id"
+        return f"`{name}` names no model; {fix}"

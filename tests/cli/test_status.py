@@ -1,0 +1,46 @@
+"""`status` and `models`, which ask a running gateway."""
+
+import json
+import re
+
+import pytest
+
+from tests.support.processes import free_port
+from tests.support.replies import error
+from tests.support.tables import table
+from tests.support.waiting import wait_until
+
+
+def test_models_lists_ids_as_plain_text(start_gateway, upstream):
+    upstream.models = ["[bold]m\x1b[2J"]
+    toml = (
+        table("server", api_key="operator")
+        + upstream.provider(models=["listed"])
+        + upstream.provider("raw", models=[])
+    )
+    gateway = start_gateway(toml + table("models.listed", context_window=32768))
+    wait_until(lambda: len(json.loads(gateway.cli("models", "--json").stdout)) == 2)
+    output = gateway.cli("models").stdout
+    assert re.search(r"listed +remote +32,768", output)
+    assert "raw/[bold]m\\x1b[2J" in output
+
+
+def test_status_shows_providers_and_why_calls_failed(start_gateway, upstream):
+    gateway = start_gateway(table("server", api_key="operator") + upstream.provider())
+    assert gateway.chat().ok
+    upstream.queue(error(500))
+    gateway.chat()
+    wait_until(lambda: "2 requests, 1 error" in gateway.cli("status").stdout)
+    output = gateway.cli("status").stdout
+    assert f"serving at {gateway.url}" in output
+    assert re.search(r"provider +up +\w+", output)
+    assert re.search(r"ago +model +502 +\S", output)
+    assert json.loads(gateway.cli("status", "--json").stdout)["workers"] == 1
+
+
+@pytest.mark.parametrize("command", ["status", "models"])
+def test_without_a_gateway_it_says_how_to_start_one(home, command):
+    port = free_port()
+    result = home.cli(command, "--port", port)
+    assert result.returncode == 1
+    assert f"No gateway is running at http://127.0.0.1:{port}" in result.stderr
