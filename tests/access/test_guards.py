@@ -201,3 +201,13 @@ def test_a_damaged_or_deleted_key_file_is_reported_and_opens_nothing(start_gatew
     assert [gateway.chat(key=each).status_code for each in (key, "")] == [401, 401]
     gateway.stop()
     assert start_gateway(upstream.provider(), home=gateway.home).chat().status_code == 401
+
+
+def test_only_the_operator_and_tools_keys_reach_the_tool_loop(gateway):
+    keys = [
+        add_key(gateway, "viewer", "--admin"),
+        agent_key(OPERATOR_KEY),
+        add_key(gateway, "bot", "--tools"),
+    ]
+    statuses = [gateway.post("/orchestrations", CHAT, key=key).status_code for key in [*keys, OPERATOR_KEY]]
+    assert statuses == [403, 403, 200, 200]

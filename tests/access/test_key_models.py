@@ -93,7 +93,7 @@ def test_names_that_it_may_not(gateway, key_for, paid, glob, name):
 )
 def test_every_route_holds_a_key_to_its_models(gateway, key_for, paid, route):
     inputs = {"messages": HI, "input": "Hi", "prompt": "Hi", "query": "Hi", "documents": ["Hi"]}
-    reply = gateway.post(route, {"model": "large", "max_tokens": 8, **inputs}, key=key_for("small"))
+    reply = gateway.post(route, {"model": "large", **BODIES.get(route, inputs)}, key=key_for("small"))
     assert reply.status_code == 403
     assert "large" in message(reply)
     assert paid.requests == []

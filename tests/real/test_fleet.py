@@ -89,7 +89,7 @@ class Fleet:
         cleanup.callback(self.redis.kill)
         self.gateways = {}
         for name in "ab":
-            (folder / name).mkdir()
+            (folder / name / "data").mkdir(parents=True)
             self.start(name, home=Home(folder / name))
         self.front = Front(folder, [gateway.port for gateway in self.gateways.values()])
         cleanup.callback(self.front.kill)
@@ -163,7 +163,7 @@ def test_restarting_each_in_turn_under_load_fails_no_request(fleet, upstream):
 
     def wait_for_both():
         start = len(servers)
-        wait_until(lambda: {"a", "b"} <= set(servers[start:]), "both gateways to serve", 60)
+        wait_until(lambda: {"a", "b"} <= set(servers[start:]), "both gateways to serve", 30)
 
     with ThreadPoolExecutor(len(CLIENTS)) as pool:
         clients = [pool.submit(keep_streaming, client) for client in CLIENTS]

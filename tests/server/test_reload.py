@@ -16,6 +16,13 @@ WAYS_TO_SERVE = pytest.mark.parametrize(
 )
 
 
+def replace_worker(gateway):
+    [worker] = gateway.children()
+    worker.kill()
+    wait_until(lambda: gateway.children() not in ([], [worker]), "a new worker")
+    gateway.wait_for("/health")
+
+
 def problems(gateway):
     return " ".join(gateway.get("/status/data").json()["problems"])
 
@@ -123,9 +130,14 @@ def test_a_replaced_worker_serves_although_the_file_is_broken(start_gateway, ups
     wait_until(lambda: gateway.chat("new", key="new-key").ok, "the new config")
     gateway.config_path.write_text("[server")
     gateway.wait_for_log("not valid TOML")
-    [worker] = gateway.children()
-    worker.kill()
-    wait_until(lambda: gateway.children() not in ([], [worker]), "a new worker")
-    gateway.wait_for("/health")
+    replace_worker(gateway)
     assert gateway.chat("new", key="new-key").ok
     assert gateway.chat().status_code == 401
+
+
+def test_a_replaced_worker_still_asks_for_a_key_that_was_taken_out(start_gateway, upstream):
+    gateway = start_gateway(KEYED + upstream.provider())
+    gateway.write_config(upstream.provider())
+    wait_until(lambda: gateway.chat().status_code == 401, "the old key to be refused")
+    replace_worker(gateway)
+    assert [gateway.chat(key=key).status_code for key in (None, "")] == [401, 401]
