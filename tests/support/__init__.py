@@ -1,0 +1,1 @@
+"""What the tests share: a scripted upstream, gateways to start, and real programs and models."""

@@ -1,0 +1,12 @@
+"""Deadlines for things that happen in another thread or process."""
+
+import time
+
+
+def wait_until(condition, what="the condition", timeout=15):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"Waited {timeout} s for {what}."
+        time.sleep(0.02)
+    return value
