@@ -66,6 +66,9 @@ def _read(path: Path) -> _ModelFile:
         return msgspec.convert(yaml.safe_load(path.read_bytes()), _ModelFile, strict=False)
     except OSError as error:
         raise ValueError(f"cannot be read: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"is not valid YAML{where}: {error.problem}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"is not valid YAML: {' '.join(str(error).split())}") from None
 
