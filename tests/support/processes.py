@@ -66,13 +66,13 @@ class Service:
                 self._descendants.update(psutil.Process(self.pid).children(recursive=True))
         return sorted(filter(is_running, self._descendants), key=lambda child: child.pid)
 
-    def send_signal(self, number):
+    def signal(self, number):
         self.children()
         self.process.send_signal(number)
 
     def stop(self, number=SIGTERM, timeout=30):
         """Its exit code."""
-        self.send_signal(number)
+        self.signal(number)
         return self.process.wait(timeout)
 
     def kill(self):
