@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.gateway import Gateway
 from tests.support.home import Home
+from tests.support.llama import LlamaServer
 from tests.support.upstream import Upstream
 
 _REAL_TESTS = Path(__file__).parent / "real"
@@ -73,6 +74,28 @@ def _gateways(tmp_path_factory):
             return gateway
 
         yield start
+
+
+def _llama_servers(tmp_path_factory):
+    with ExitStack() as cleanup:
+
+        def start(model, *args, **options):
+            server = LlamaServer(Home(tmp_path_factory.mktemp("llama")), model, *args, **options)
+            cleanup.callback(server.kill)
+            server.wait_until(server.is_ready, "the model to load")
+            return server
+
+        yield start
+
+
+@pytest.fixture
+def start_llama(tmp_path_factory):
+    yield from _llama_servers(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def start_module_llama(tmp_path_factory):
+    yield from _llama_servers(tmp_path_factory)
 
 
 @pytest.fixture
