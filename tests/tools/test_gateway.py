@@ -199,12 +199,14 @@ def test_a_cut_off_call_is_not_run_and_leaves_valid_history(stage, model):
     assert b'\\"ha' not in upstream.last.body
 
 
-def test_failover_repeats_the_turn_but_not_the_tool(stage):
+@pytest.mark.parametrize("stream", [False, True])
+def test_failover_repeats_the_turn_but_not_the_tool(stage, stream):
     gateway, upstream, server = stage
-    upstream.queue(calling("echo", text="once"), error(500), FIVE)
-    reply = post(gateway, "/orchestrations", model="group/pair")
-    assert (reply.json()["choices"][0]["message"]["content"], server.journal) == ("It is 5.", ["echo once"])
-    assert reply.headers["x-jan-model"].endswith(upstream.last.json["model"])
+    upstream.queue(calling("echo", text="once"), error(500), Answer("Recovered."))
+    reply = post(gateway, "/orchestrations", model="group/pair", stream=stream)
+    assert ("Recovered." in reply.text, server.journal) == (True, ["echo once"])
+    # A stream's headers left with the first turn.
+    assert reply.headers["x-jan-model"].endswith(upstream.requests[0 if stream else 2].json["model"])
 
 
 @pytest.mark.parametrize("status", [429, 503])
@@ -279,6 +281,20 @@ def test_fifty_loops_at_once_keep_their_own_results(stage):
     texts = [f"loop {number}" for number in range(50)]
     with ThreadPoolExecutor(50) as clients:
         assert list(clients.map(ask, texts)) == texts
+
+
+def test_a_drain_that_cuts_a_loop_short_forbids_a_retry(start_gateway, start_mcp, upstream):
+    server = start_mcp("http")
+    toml = config(server, upstream.provider())
+    gateway = start_gateway(toml.replace("[server]", "[server]\ndrain_timeout = 1"))
+    upstream.queue(calling("sleep", seconds=600))
+    with ThreadPoolExecutor() as client:
+        reply = client.submit(post, gateway, "/orchestrations")
+        wait_until(lambda: server.journal)
+        gateway.stop()
+    assert reply.result().status_code in (502, 504)
+    assert reply.result().headers["x-should-retry"] == "false"
+    wait_until(lambda: "cancelled slept" in server.journal)
 
 
 def test_saving_the_config_adds_a_server(start_gateway, start_mcp, upstream):
