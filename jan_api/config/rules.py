@@ -18,6 +18,13 @@ _HEADER_VALUE = re.compile(r"[ -~]*")
 _KEY = re.compile(r"[!-~]+")
 _KEY_FIX = "a key is one word of plain ASCII; remove it or paste it again"
 _PER_REQUEST_FIELDS = ("model", "messages", "input", "stream")
+# The defaults that the gateway reads itself.
+_DEFAULT_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), ((int,), "a whole number")),
+    **dict.fromkeys(("temperature", "top_p"), ((int, float), "a number")),
+    **dict.fromkeys(("stop", "stop_sequences"), ((str, list), "a list of strings")),
+    "reasoning_effort": ((str,), "a string in quotes"),
+}
 
 
 def tidy(config: Config, folder: Path) -> Config:
@@ -70,6 +77,10 @@ def find_problems(config: Config) -> Iterator[str]:
         key = f"{join_key('models', name)}.defaults"
         for field in filter(model.defaults.__contains__, _PER_REQUEST_FIELDS):
             yield f"{key}.{field}: each request sets this itself; remove it"
+        for field, value in model.defaults.items():
+            types, expected = _DEFAULT_TYPES.get(field, ((type(value),), ""))
+            if type(value) not in types:
+                yield f"{key}.{field}: expected {expected}"
         if msgspec.json.decode(msgspec.json.encode(model.defaults)) != model.defaults:
             yield f"{key}: JSON has no dates, nan or inf; use strings and plain numbers"
     for name, tool_server in config.tools.servers.items():

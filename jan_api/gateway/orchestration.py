@@ -4,7 +4,7 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from jan_api.access.keys import Caller
+from jan_api.access.keys import ANONYMOUS, Caller
 from jan_api.conversation import SYSTEM_ROLES, Message, Prompt, Text
 from jan_api.engines.jan_folder import find_jan_folder
 from jan_api.errors import FieldError, GatewayError, TurnsExhausted
@@ -28,7 +28,7 @@ def runs_tools(gateway: Gateway, caller: Caller, inquiry: Inquiry) -> bool:
             gateway.config.tools.enabled and caller.tools and inquiry.prompt is not None and not brings_tools
         )
     # Without any key there can be no MCP server either, so there is nothing to guard.
-    if not caller.tools and gateway.keyring.required:
+    if not caller.tools and caller is not ANONYMOUS:
         message = (
             "This key may not run tools. Use the operator's key, or one made with `jan-api keys add --tools`."
         )

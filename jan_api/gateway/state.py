@@ -14,6 +14,7 @@ from jan_api.config.schema import Config
 from jan_api.config.source import ConfigSource
 from jan_api.engines.local import LocalEngines
 from jan_api.errors import ConfigError
+from jan_api.gateway.last_good import LastGood
 from jan_api.gateway.members import Members
 from jan_api.gateway.open_calls import OpenCalls
 from jan_api.gateway.recall import Recall
@@ -40,24 +41,25 @@ def _check_exposure(source: ConfigSource, config: Config) -> Config:
 
 
 class Gateway:
-    def __init__(self, source: ConfigSource, last_good: Config | None = None) -> None:
-        """A worker that starts while the file is broken serves `last_good`."""
+    def __init__(self, source: ConfigSource, last_good: LastGood) -> None:
         self._source = source
+        self._last_good = last_good
         self._stamp = _stamp(source.path)
         self.config_problems: tuple[str, ...] = ()
+        self.config, key_required = last_good.load()
         try:
-            config = load_servable(source)
+            self.config = self._load_again()
         except ConfigError as error:
-            if last_good is None:
-                raise
-            config, self.config_problems = last_good, error.problems
-        self.config = config
+            self.config_problems = error.problems
+        config = self.config
         self.draining = False
         self.run_dir = run_folder(owner_pid())
         self.calls = OpenCalls()
         self.recall = Recall()
         self.trust = Trust(config.server.trusted_hosts)
         self.keyring = Keyring(config.server)
+        self.keyring.required |= key_required
+        self._remember()
         self.recorder = Recorder(config.server.data_dir, self.run_dir)
         self.limits = Limits(config.server, self.recorder.tokens_today)
         self.engines = LocalEngines(config, self.run_dir, owner_pid())
@@ -122,6 +124,10 @@ class Gateway:
         self.catalog, self.config = Catalog(config, self.engines.models, previous), config
         for upstream in previous.upstreams.values():
             upstream.pool.close_idle(0)
+        self._remember()
+
+    def _remember(self) -> None:
+        self._last_good.save(self.config, key_required=self.keyring.required)
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:

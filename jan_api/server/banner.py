@@ -4,7 +4,7 @@ import shlex
 import sys
 from typing import Any
 
-from jan_api.config.address import is_loopback, local_url
+from jan_api.config.address import local_url
 from jan_api.gateway.state import Gateway
 from jan_api.telemetry.text import printable
 from jan_api.wire import encode
@@ -15,7 +15,8 @@ _MODELS_SHOWN = 12
 def print_banner(gateway: Gateway, address: Any) -> None:
     """`address` is the listening socket's, which gunicorn's own options may have changed."""
     config, models = gateway.config, gateway.catalog.listing(fresh=True)
-    example = gateway.catalog.first_local_model() or next((model.id for model in models), None)
+    managed = (name for name, model in gateway.engines.models().items() if not model.embedding)
+    example = next(managed, None) or next((model.id for model in models), None)
     host, port = address[:2] if isinstance(address, tuple) else ("localhost", 80)
     root, has_key = local_url(host, port), gateway.keyring.required
     base = root + config.server.prefix
@@ -32,6 +33,6 @@ def print_banner(gateway: Gateway, address: Any) -> None:
         lines.append(f"  Try:    curl {base}/chat/completions{key} -d {shlex.quote(body)}")
     else:
         lines.append(f"  Try:    curl {base}/models{key}")
-    if not has_key and config.server.allow_anonymous and not is_loopback(host):
+    if not has_key and config.server.allow_anonymous:
         lines.append("WARNING: there is no key, so anyone who can reach this port can use every model.")
     print(*lines, sep="\n", file=sys.stderr, flush=True)

@@ -6,9 +6,9 @@ from functools import cache
 from typing import Any
 from wsgiref.types import WSGIApplication
 
-from jan_api.config.schema import Config
 from jan_api.config.source import ConfigSource
 from jan_api.errors import ConfigError
+from jan_api.gateway.last_good import LastGood
 from jan_api.gateway.state import load_servable
 from jan_api.server.settings import gunicorn_settings
 from jan_api.web.app import create_app
@@ -18,14 +18,14 @@ _APP_LOAD_ERROR = 4
 
 
 @cache
-def _first_config() -> Config:
-    """Loaded in the master, so that a worker that is replaced while the file is broken still has one."""
-    return load_servable(ConfigSource.find())
+def _last_good() -> LastGood:
+    """Made once: in the master if conf/gunicorn.conf.py is in use, and then inherited by each worker."""
+    return LastGood(load_servable(ConfigSource.find()))
 
 
 def settings_from_environment() -> dict[str, Any]:
     try:
-        return gunicorn_settings(_first_config())
+        return gunicorn_settings(_last_good().load()[0])
     except ConfigError as error:
         print(error, file=sys.stderr)
         sys.exit(2)
@@ -33,7 +33,7 @@ def settings_from_environment() -> dict[str, Any]:
 
 def app_from_environment() -> WSGIApplication:
     try:
-        return create_app(ConfigSource.find(), _first_config())
+        return create_app(ConfigSource.find(), _last_good())
     except ConfigError as error:
         print(error, file=sys.stderr)
         sys.exit(_APP_LOAD_ERROR if "gunicorn" in os.environ.get("SERVER_SOFTWARE", "") else 2)

@@ -10,6 +10,7 @@ from gunicorn.app.base import BaseApplication
 from jan_api.config.address import authority
 from jan_api.config.schema import Config, Server
 from jan_api.config.source import ConfigSource
+from jan_api.gateway.last_good import LastGood
 from jan_api.gateway.state import load_servable
 from jan_api.server.settings import gunicorn_settings
 from jan_api.web.app import create_app
@@ -19,6 +20,7 @@ class _Application(BaseApplication):  # type: ignore[misc]
     def __init__(self, source: ConfigSource, config: Config, workers: int) -> None:
         self._source = source
         self._config = config
+        self._last_good = LastGood(config)
         self._workers = workers
         super().__init__()
 
@@ -27,7 +29,7 @@ class _Application(BaseApplication):  # type: ignore[misc]
             self.cfg.set(name, value)
 
     def load(self) -> WSGIApplication:
-        return create_app(self._source, self._config)
+        return create_app(self._source, self._last_good)
 
 
 def serve(source: ConfigSource, workers: int = 1) -> None:

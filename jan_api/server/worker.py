@@ -21,6 +21,7 @@ from jan_api.server.crew import Crew
 
 # The part of gunicorn's grace period that is kept for ending streams and stopping children.
 CLEAN_UP_SECONDS = 5
+_LAST_WRITES_SECONDS = 2
 # A busy client's next request is served by the same thread, which saves two hand-overs.
 _NEXT_REQUEST_SECONDS = 0.05
 # Time for the master to close its copy of the listening socket.
@@ -124,6 +125,8 @@ class Worker(ThreadWorker):  # type: ignore[misc]
             # Not 503, which tells a front proxy that nothing was done and the call may be replayed.
             call.cancel(GatewayError(502, "The gateway shut down before the answer was complete; try again."))
         self.alive = False
+        # gunicorn now waits for the open connections, and would start its grace period afresh.
+        self.cfg.set("graceful_timeout", _LAST_WRITES_SECONDS)
         self._close_listeners()
 
     def _close_listeners(self) -> None:

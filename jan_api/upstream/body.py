@@ -8,7 +8,7 @@ import http.client
 import socket
 
 _READ_BYTES = 256 * 1024
-_MAX_SIZE_LINE = 4096
+_MAX_LINE = 4096
 
 
 class Inbox:
@@ -30,6 +30,13 @@ class Inbox:
         self.data += data
         self.has_ended = not data
         return True
+
+    def skip_interim_heads(self) -> bool:
+        """Whether the real head has begun. http.client would take `103 Early Hints` for the answer."""
+        while self.data.startswith(b"HTTP/1.1 1"):
+            while self.readline(_MAX_LINE).strip():
+                pass
+        return bool(self.data) or self.has_ended
 
     def take(self) -> bytes:
         data, self.data = self.data, b""
@@ -81,7 +88,7 @@ class Unchunker:
             end = data.find(b"\n", at)
             if end < 0:
                 self._partial_line = data[at:]
-                if len(self._partial_line) > _MAX_SIZE_LINE:
+                if len(self._partial_line) > _MAX_LINE:
                     raise http.client.LineTooLong("chunk size")
                 break
             line, at = data[at:end], end + 1

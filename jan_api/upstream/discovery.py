@@ -78,7 +78,7 @@ class Discovery:
                 return (
                     {_MLX_DEFAULT_MODEL: Limits()}
                     if upstream.kind == "mlx" and not body
-                    else read_models(body)
+                    else read_models(body, "models/" if upstream.kind == "gemini" else "")
                 )
             failure = classify(transfer.status, upstream.redact(body))
             if failure.kind not in ("key", "rate"):
@@ -94,11 +94,11 @@ def _run(waiting: Any) -> bytes:
         return bytes(stop.value)
 
 
-def read_models(body: bytes) -> dict[str, Limits]:
+def read_models(body: bytes, prefix: str) -> dict[str, Limits]:
     try:
         listing = msgspec.json.decode(body)
         entries = listing if type(listing) is list else listing["data"] or []
-        return {entry["id"]: _read_limits(entry) for entry in entries if type(entry.get("id")) is str}
+        return {entry["id"].removeprefix(prefix): _read_limits(entry) for entry in entries}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise UpstreamError("down", "sent a list of models that is not in the API's format") from None
 

@@ -14,18 +14,20 @@ _MAX_MESSAGE = 2000
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|prompt is too long|maximum context length"
     r"|exceeds? (the )?(available |model's )?context (size|window|length)|context size has been exceeded"
-    r"|exceeds the maximum number of tokens|greater than the context length|exceeded model token limit",
+    r"|exceeds the maximum number of tokens|greater than the context length|exceeded model token limit"
+    r"|exceed the configured limit",
     re.IGNORECASE,
 )
 _OVERFLOW_SIZES = (
     r"(?P<tokens>\d+) tokens > (?P<limit>\d+)",
     r"\((?P<tokens>\d+)(?: tokens)?\) exceeds [a-z ]+\((?P<limit>\d+)",
     r"maximum context length is (?P<limit>\d+) tokens\D+(?P<tokens>\d+)",
+    r"configured limit of (?P<limit>\d+) tokens\D+(?P<tokens>\d+)",
     r"contains (?P<tokens>\d+) tokens.*?model with (?P<limit>\d+)",
 )
 _NO_SUCH_MODEL = re.compile(
     r"model_not_found|\bmodel\b.{0,200}(not found|not exist)|(unknown|invalid|no such) model"
-    r"|not a valid model|^model: \S+$|no endpoints found for",
+    r"|not a valid model|^model: \S+$|no endpoints found for|supported API model names are",
     re.IGNORECASE,
 )
 # llama-server answers these mistakes of the client's with a 500. They say nothing about its health.
@@ -33,8 +35,12 @@ _CLIENT_MISTAKE = re.compile(
     r"failed to parse|not supported|unsupported|not support|too large to process|jinja exception|invalid",
     re.IGNORECASE,
 )
-# Gemini says this with a 400.
-_BAD_KEY = re.compile(r"api key not valid|api key expired", re.IGNORECASE)
+# Gemini and Anthropic say these with a 400.
+_BAD_KEY = re.compile(
+    r"pass a valid api key|api key expired|credit balance is too low"
+    r"|reached your specified.{0,20}usage limits",
+    re.IGNORECASE,
+)
 _STATUS_OF_TYPE = {
     "invalid_request_error": 400,
     "authentication_error": 401,

@@ -108,7 +108,7 @@ class Transfer:
         # A server that refuses a large upload may answer and hang up before it has read it all.
         with contextlib.suppress(BrokenPipeError, ConnectionResetError):
             connection.request(method, self._pool.target(path), body, self._pool.headers | headers)
-        while not self._wait(inbox):
+        while not self._wait(inbox) or not inbox.skip_interim_heads():
             yield None
         connection.response_class = lambda _sock, method: http.client.HTTPResponse(inbox, method=method)  # type: ignore[assignment,arg-type]
         response = http.client.HTTPConnection.getresponse(connection)

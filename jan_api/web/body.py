@@ -5,12 +5,14 @@ import zlib
 from typing import IO
 
 from flask import request
+from gunicorn.http.errors import ParseException
 from werkzeug.exceptions import ClientDisconnected
 
 from jan_api.errors import GatewayError
 from jan_api.web.visit import Visit
 from jan_api.wire import Fields, read_fields
 
+_BROKEN = (OSError, ClientDisconnected, ParseException)
 _DISCARD_BYTES = 128 * 2**20
 _DISCARD_SECONDS = 5.0
 
@@ -27,7 +29,7 @@ def read_json(visit: Visit) -> Fields:
     try:
         # Werkzeug's own limit would cut a chunked body short without a word.
         body = _input(visit).read(limit + 1 if length is None else length)
-    except (OSError, ClientDisconnected):
+    except _BROKEN:
         body, length = b"", 1
     if len(body) > limit:
         raise _too_large(visit)
@@ -46,7 +48,7 @@ def discard_body(visit: Visit) -> None:
     declared = visit.environ.get("CONTENT_LENGTH", "")
     if declared.isdigit() and int(declared) > _DISCARD_BYTES:
         return
-    with contextlib.suppress(OSError, ClientDisconnected):
+    with contextlib.suppress(*_BROKEN):
         while discarded < _DISCARD_BYTES and visit.call.elapsed() < deadline and (data := stream.read(2**16)):
             discarded += len(data)
 

@@ -2,6 +2,7 @@
 
 from flask import Response, request
 
+from jan_api.access.keys import ANONYMOUS
 from jan_api.config.address import is_loopback
 from jan_api.errors import GatewayError
 from jan_api.web.visit import Visit, current_visit
@@ -78,7 +79,7 @@ def _check_key(visit: Visit) -> None:
     presented = (bearer.strip() if scheme.lower() == "bearer" else "", environ.get("HTTP_X_API_KEY", ""))
     visit.caller = gateway.keyring.identify([key for key in presented if key])
     visit.call.key_name = visit.caller.name
-    if not gateway.keyring.required and not gateway.config.server.allow_anonymous and _is_remote(visit):
+    if visit.caller is ANONYMOUS and not gateway.config.server.allow_anonymous and _is_remote(visit):
         message = (
             "This gateway has no key, so it serves only its own machine. Set server.api_key to serve others."
         )

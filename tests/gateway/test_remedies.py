@@ -1,0 +1,121 @@
+"""A refusal that names something repairable gets another try."""
+
+import itertools
+
+import pytest
+
+from tests.support.gateway import HI
+from tests.support.replies import error
+
+TOOL = {
+    "name": "f",
+    "input_schema": {"type": "object", "properties": {"a": {"type": "string", "maxLength": 9}}},
+}
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+CALLED = [
+    *HI,
+    {"role": "assistant", "content": [{"type": "tool_use", "id": "c1", "name": "f", "input": {}}]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c1", "content": [IMAGE]}]},
+]
+
+
+@pytest.fixture(scope="module")
+def world(start_module_upstream, start_module_gateway):
+    upstream = start_module_upstream("both")
+    config = upstream.provider("chat", dialect="openai") + upstream.provider("claude", kind="anthropic")
+    return start_module_gateway(config), upstream, itertools.count()
+
+
+@pytest.fixture
+def rig(world):
+    gateway, upstream, numbers = world
+    upstream.reset()
+    model = f"m{next(numbers)}"
+
+    def ask(provider="chat", **fields):
+        return gateway.post(
+            "/messages", {"model": f"{provider}/{model}", "messages": HI, "max_tokens": 32000, **fields}
+        )
+
+    return ask, upstream
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "fields", "before", "after"),
+    [
+        (
+            500,
+            "image input is not supported - hint: provide the mmproj",
+            {"messages": CALLED},
+            b"image_url",
+            b"left out",
+        ),
+        (
+            400,
+            "reasoning_content is missing in assistant tool call message",
+            {"messages": CALLED},
+            None,
+            b"reasoning_content",
+        ),
+        (400, "Use 'max_completion_tokens' instead.", {}, b'"max_tokens"', b'"max_completion_tokens":32000'),
+        (400, "This model supports at most 16384 completion tokens", {}, b"32000", b'"max_tokens":16384'),
+        (400, "Unrecognized request argument supplied: stream_options", {}, b"stream_options", b"stream"),
+        (
+            400,
+            "Unsupported parameter: 'reasoning_effort'",
+            {"output_config": {"effort": "high"}},
+            b"effort",
+            b"Hi",
+        ),
+        (
+            400,
+            "Invalid tool_choice type: 'object'.",
+            {"tools": [TOOL], "tool_choice": {"type": "tool", "name": "f"}},
+            None,
+            b'"required"',
+        ),
+        (
+            400,
+            "Assistant response prefill is incompatible with enable_thinking.",
+            {"messages": [*HI, {"role": "assistant", "content": "So"}]},
+            None,
+            b"Continue",
+        ),
+    ],
+)
+def test_the_repair_is_made_and_remembered_for_that_model(rig, status, message, fields, before, after):
+    ask, upstream = rig
+    upstream.queue(error(status, message))
+    assert [ask(**fields).status_code for _ in range(2)] == [200, 200]
+    refused, repaired, next_time = (request.body for request in upstream.requests)
+    assert before is None or (before in refused and before not in repaired)
+    assert after in repaired
+    assert refused != repaired == next_time
+
+
+def test_a_grammar_that_will_not_parse_is_retried_with_bare_schemas_for_that_request_alone(rig):
+    ask, upstream = rig
+    upstream.queue(error(400, "Failed to initialize samplers: failed to parse grammar"))
+    assert [ask(tools=[TOOL]).status_code for _ in range(2)] == [200, 200]
+    assert [b"maxLength" in request.body for request in upstream.requests] == [True, False, True]
+
+
+def test_a_signature_that_anthropic_rejects_is_retried_without_thinking(rig):
+    ask, upstream = rig
+    upstream.queue(error(400, "messages.1.content.0: Invalid `signature` in `thinking` block"))
+    said = [{"type": "thinking", "thinking": "Hm.", "signature": "foreign"}, {"type": "text", "text": "Yes."}]
+    assert ask("claude", messages=[*HI, {"role": "assistant", "content": said}, *HI]).ok
+    assert [b"foreign" in request.body for request in upstream.requests] == [True, False]
+
+
+def test_a_repair_that_changes_nothing_is_not_sent(rig):
+    ask, upstream = rig
+    upstream.queue(error(400, "failed to parse grammar"))
+    assert ask().status_code == 400
+    assert len(upstream.requests) == 1
+
+
+def test_a_field_that_had_to_go_is_named_in_a_header(rig):
+    ask, upstream = rig
+    upstream.queue(error(400, "Unsupported value: 'temperature' does not support 0.2 with this model."))
+    assert ask(temperature=0.2).headers["x-jan-dropped"] == "temperature"
