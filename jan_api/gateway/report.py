@@ -6,19 +6,22 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
+
 from jan_api import __version__
 from jan_api.errors import FieldError, GatewayError
 from jan_api.gateway.state import Gateway
 from jan_api.gateway.workers import LIVE_SHOWN, RECENT_SHOWN, Pulse, Snapshot, newest
 from jan_api.telemetry import usage_reader
 from jan_api.telemetry.row import Row
+from jan_api.telemetry.text import printable
 from jan_api.telemetry.usage_file import DAY, HOUR, MINUTE, open_empty, open_for_reading
 
 # The length and the number of a chart's steps.
 _RANGES = {"1h": (MINUTE, 60), "24h": (HOUR, 24), "7d": (4 * HOUR, 42), "30d": (DAY, 30)}
 _GROUPS_SHOWN = 50
 # Workers find out for themselves, so they can disagree. The worst news is shown.
-_STATE_RANK = {"unknown": -1, "cooling": 1, "down": 2}
+_STATE_RANK = {"unknown": -1, "connecting": 1, "cooling": 1, "down": 2}
 
 
 def status_data(gateway: Gateway, range_name: str) -> dict[str, Any]:
@@ -81,7 +84,15 @@ def _problems(answers: Sequence[Pulse | None]) -> list[str]:
 
 
 def _approvals(snapshots: Iterable[Snapshot]) -> list[dict[str, Any]]:
-    return sorted((row for one in snapshots for row in one.approvals), key=lambda row: row["waiting_since"])
+    waiting = sorted(
+        (row for one in snapshots for row in one.approvals), key=lambda row: row["waiting_since"]
+    )
+    return [row | {"argument_lines": _argument_lines(row["arguments"])} for row in waiting]
+
+
+def _argument_lines(arguments: dict[str, Any]) -> list[str]:
+    """Exactly what the tool would get: a browser would round long numbers, and hide some characters."""
+    return [printable(f"{name}: {msgspec.json.encode(value).decode()}") for name, value in arguments.items()]
 
 
 def _merge(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -137,7 +137,7 @@ class Workers:
             f"The config was not applied, so the last good one serves. {why}"
             for why in gateway.config_problems
         ]
-        return refused + gateway.recorder.problems()
+        return [*refused, *filter(None, [gateway.keyring.problem]), *gateway.recorder.problems()]
 
 
 def newest(rows: Iterable[Row]) -> list[Row]:

@@ -8,8 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from jan_api.call import Call
-from jan_api.telemetry.row import Row
+from jan_api.telemetry.row import Finished
 
 # A metric's name, then the values of its labels. A histogram's last value is a bucket's index, or "sum".
 Series = tuple[str | int, ...]
@@ -26,9 +25,9 @@ class SharedCounts:
     def __init__(self, run_dir: Path) -> None:
         self._path = run_dir / "metrics.sqlite3"
 
-    def add(self, finished: list[tuple[Call, Row]]) -> None:
+    def add(self, finished: list[Finished]) -> None:
         if finished:
-            counts = {json.dumps(series): count for series, count in count_calls(finished).items()}
+            counts = {json.dumps(series): count for series, count in _count(finished).items()}
             with contextlib.closing(self._open()) as db, db:
                 db.execute(_ADD, (json.dumps(counts),))
 
@@ -45,10 +44,10 @@ class SharedCounts:
         return db
 
 
-def count_calls(finished: Iterable[tuple[Call, Row]]) -> dict[Series, float]:
+def _count(finished: Iterable[Finished]) -> dict[Series, float]:
     counts: dict[Series, float] = defaultdict(int)
-    for call, row in finished:
-        model, key = call.model_label, row.key_name
+    for call in finished:
+        row, model, key = call.row, call.model_label, call.row.key_name
         counts["requests", row.route, model, key, row.status] += 1
         if row.failed:
             counts["errors", row.route, model, row.status] += 1
@@ -57,9 +56,9 @@ def count_calls(finished: Iterable[tuple[Call, Row]]) -> dict[Series, float]:
             counts["tokens", model, key, "output"] += row.output_tokens
             counts["cached_tokens", model, key] += row.cached_tokens
         if row.status < 400:
-            _observe(counts, "request_duration_seconds", model, call.duration_seconds)
-        if call.first_token_seconds is not None:
-            _observe(counts, "time_to_first_token_seconds", model, call.first_token_seconds)
+            _observe(counts, "request_duration_seconds", model, row.duration_ms / 1000)
+        if row.first_token_ms is not None:
+            _observe(counts, "time_to_first_token_seconds", model, row.first_token_ms / 1000)
         if call.failovers:
             counts["failovers", model] += call.failovers
         if call.cooldowns:

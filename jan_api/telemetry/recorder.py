@@ -10,7 +10,7 @@ from jan_api.call import Call
 from jan_api.telemetry.backlog import Backlog
 from jan_api.telemetry.metrics import SharedCounts
 from jan_api.telemetry.request_log import write_lines
-from jan_api.telemetry.row import Row, row_of
+from jan_api.telemetry.row import Finished, Row, row_of
 from jan_api.telemetry.usage_file import DAY, open_for_reading, usage_path
 from jan_api.telemetry.usage_reader import tokens_on_day
 from jan_api.telemetry.usage_writer import UsageWriter
@@ -36,7 +36,9 @@ class Recorder:
         if call.route == _POLLED_ROUTE and call.status == 200:
             return
         row = row_of(call, call.duration_seconds)
-        finished = (call, row)
+        finished = Finished(
+            row, call.method, call.model_label, call.failovers, call.cooldowns, call.tool_runs
+        )
         self._lines.add(finished)
         if call.is_model_call:
             self._rows.add(row)

@@ -5,20 +5,21 @@ import sys
 import time
 from collections.abc import Iterator
 
-from jan_api.call import Call
-from jan_api.telemetry.row import NAME_LIMIT, Row
+from jan_api.telemetry.row import NAME_LIMIT, Finished, Row
 from jan_api.telemetry.text import printable
 
 
-def write_lines(finished: list[tuple[Call, Row]]) -> None:
+def write_lines(finished: list[Finished]) -> None:
     """Bypasses `logging`, which would cost more than all the rest of a call's bookkeeping."""
     # A pipe keeps a write of up to PIPE_BUF bytes whole, so the lines of several workers never mix.
-    chunk = ""
+    chunk, room = "", select.PIPE_BUF
     for line in _lines(finished):
-        if chunk and (len(chunk) + len(line) > select.PIPE_BUF or not line.isascii()):
+        size = len(line.encode())
+        if chunk and size > room:
             _emit(chunk)
-            chunk = ""
+            chunk, room = "", select.PIPE_BUF
         chunk += line
+        room -= size
     if chunk:
         _emit(chunk)
 
@@ -28,9 +29,10 @@ def _emit(chunk: str) -> None:
     sys.stderr.flush()
 
 
-def _lines(finished: list[tuple[Call, Row]]) -> Iterator[str]:
+def _lines(finished: list[Finished]) -> Iterator[str]:
     second, stamp = -1, ""
-    for call, row in finished:
+    for call in finished:
+        row = call.row
         if second != int(row.ended_at):
             second = int(row.ended_at)
             stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(second))

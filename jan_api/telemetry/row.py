@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from jan_api.call import Call
+from jan_api.call import Call, ToolRun
 from jan_api.telemetry.text import printable
 
 CLIENT_LEFT = 499
@@ -35,6 +35,17 @@ class Row(Struct, gc=False):
     @property
     def failed(self) -> bool:
         return self.status >= 400 and self.status != CLIENT_LEFT
+
+
+class Finished(Struct, gc=False):
+    """All that the log and the metrics need. The call itself can hold an error, and through it the request."""
+
+    row: Row
+    method: str
+    model_label: str
+    failovers: int
+    cooldowns: int
+    tool_runs: list[ToolRun]
 
 
 def row_of(call: Call, seconds: float) -> Row:

@@ -31,6 +31,9 @@ def metrics() -> Response:
 
 @blueprint.get("/status")
 def page() -> Response:
+    # The page's links are relative, so that it works under any path that a proxy gives it.
+    if request.environ.get("RAW_URI", "").partition("?")[0].endswith("/"):
+        return Response(status=308, headers={"Location": "../status"})
     return asset("index.html")
 
 
@@ -39,10 +42,7 @@ def asset(name: str) -> Response:
     mimetype = _ASSET_TYPES.get(Path(name).suffix)
     if mimetype is None:
         raise NotFound
-    response = send_from_directory(_PAGE_FOLDER, name, mimetype=mimetype)
-    # Otherwise the response's close callbacks, which record the request, are skipped.
-    response.direct_passthrough = False
-    return response
+    return send_from_directory(_PAGE_FOLDER, name, mimetype=mimetype)
 
 
 @blueprint.get("/status/data")

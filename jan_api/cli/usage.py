@@ -1,0 +1,124 @@
+"""`jan-api usage`. It reads the usage log itself, so no gateway has to be running."""
+
+import contextlib
+import csv
+import re
+import sqlite3
+import sys
+import unicodedata
+from datetime import UTC, datetime, timedelta
+
+import click
+import msgspec
+
+from jan_api.cli.options import config_option
+from jan_api.cli.tables import print_table
+from jan_api.config.source import ConfigSource
+from jan_api.telemetry.usage_file import KEPT_DAYS, open_for_reading, usage_path
+from jan_api.telemetry.usage_reader import Grouping, Report, Totals, report
+
+_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_FIGURES = ("Requests", "Errors", "Input", "Cached", "Output", "Tool calls", "First token", "Duration")
+
+
+def _read_since(_context: click.Context, _option: click.Parameter, text: str) -> datetime:
+    now, word = datetime.now(UTC).replace(microsecond=0), text.strip().lower()
+    if word == "today":
+        return now.replace(hour=0, minute=0, second=0)
+    try:
+        # A capital M could as well mean months.
+        if span := re.fullmatch(r"([0-9]+) ?([mhdwHDW])", text.strip()):
+            return now - timedelta(**{_UNITS[span[2].lower()]: int(span[1])})
+        moment = datetime.fromisoformat(word.upper())
+        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise click.BadParameter(
+            "write a span (30m, 12h, 7d, 2w), `today`, or a date as YYYY-MM-DD"
+        ) from None
+
+
+@click.command("usage")
+@config_option
+@click.option(
+    "--since",
+    default="7d",
+    show_default=True,
+    metavar="WHEN",
+    callback=_read_since,
+    help="A span (30m, 12h, 7d, 2w), `today`, or a date or time in UTC.",
+)
+@click.option(
+    "--by",
+    type=click.Choice(["key", "model", "day"], case_sensitive=False),
+    default="key",
+    show_default=True,
+    help="What each row stands for.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV that is safe to open in a spreadsheet.")
+def command(source: ConfigSource, since: datetime, by: Grouping, as_json: bool, as_csv: bool) -> None:
+    """Report requests and tokens from the usage log."""
+    if as_json and as_csv:
+        raise click.UsageError("Choose --json or --csv, not both.")
+    path = usage_path(source.load(needs=("server.data_dir",)).server.data_dir)
+    try:
+        with contextlib.closing(open_for_reading(path, patience=5)) as db:
+            found = report(db, since.timestamp(), by)
+    except (OSError, sqlite3.Error) as error:
+        raise click.ClickException(f"The usage log {path} cannot be read: {error}.") from None
+    if (datetime.now(UTC) - since).days > KEPT_DAYS:
+        click.echo(f"The usage log keeps {KEPT_DAYS} days, so older calls are not counted.", err=True)
+    if as_json:
+        _print_json(found, since, by)
+    elif as_csv:
+        _print_csv(found, by)
+    elif found.groups:
+        click.echo(f"Since {since:%Y-%m-%d %H:%M} UTC. Input includes cached tokens; times are means.\n")
+        _print_table(found, by)
+    else:
+        click.echo(f"No calls since {since:%Y-%m-%d %H:%M} UTC in {path}.")
+
+
+def _figures(totals: Totals) -> dict[str, object]:
+    return {field: value for field, value in msgspec.structs.asdict(totals).items() if field != "name"}
+
+
+def _print_json(found: Report, since: datetime, by: Grouping) -> None:
+    rows = [{by: group.name, **_figures(group)} for group in found.groups]
+    whole = {"since": since, "by": by, "rows": rows, "total": _figures(found.total)}
+    click.echo(msgspec.json.format(msgspec.json.encode(whole)))
+
+
+def _print_csv(found: Report, by: Grouping) -> None:
+    # Quotes keep a name in one cell also where a spreadsheet splits at semicolons.
+    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerow([by, *_figures(found.total)])
+    writer.writerows([_as_text(str(group.name)), *_figures(group).values()] for group in found.groups)
+
+
+def _as_text(name: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula, in full-width signs too."""
+    starts_formula = unicodedata.normalize("NFKC", name).lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{name}" if starts_formula else name
+
+
+def _print_table(found: Report, by: Grouping) -> None:
+    lines = [_FIGURES, *(_cells(totals) for totals in (*found.groups, found.total))]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    headings, *rows = (
+        [cell.rjust(width) for cell, width in zip(line, widths, strict=True)] for line in lines
+    )
+    names = [*(str(group.name) or "(none)" for group in found.groups), "Total"]
+    print_table([by.title(), *headings], ([name, *row] for name, row in zip(names, rows, strict=True)))
+
+
+def _cells(totals: Totals) -> tuple[str, ...]:
+    tokens = totals.input_tokens, totals.cached_tokens, totals.output_tokens
+    counts = (f"{count:,}" for count in (totals.requests, totals.errors, *tokens, totals.tool_calls))
+    return *counts, _time(totals.mean_first_token_ms), _time(totals.mean_duration_ms)
+
+
+def _time(ms: float | None) -> str:
+    if ms is None:
+        return "-"
+    return f"{ms:.0f} ms" if ms < 999.5 else f"{ms / 1000:.1f} s"
