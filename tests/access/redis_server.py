@@ -4,6 +4,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from tests.support import kit
 from tests.support.processes import Service, free_port
 
 PASSWORD = "redis-password"
@@ -14,7 +15,7 @@ class RedisServer(Service):
         self.port = port or free_port()
         self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}"
         options = ["--bind", "127.0.0.1", "--port", self.port, "--requirepass", PASSWORD, "--save", ""]
-        super().__init__(["redis-server", *options], folder / "redis.log", cwd=folder)
+        super().__init__([kit.program("redis-server"), *options], folder / "redis.log", cwd=folder)
         self.client = redis.Redis.from_url(self.url, retry=Retry(NoBackoff(), 0))
         self.wait_until(self._answers, "Redis to answer")
 

@@ -173,11 +173,11 @@ def test_a_hung_redis_refuses_calls_and_then_counts_each_token_once(redis_server
     counter, caller = start_counter(redis_server), Caller(name="ci", concurrency=1, tokens_per_day=100)
     counter.admit(caller)(0)
     release = counter.admit(caller)
-    redis_server.send_signal(signal.SIGSTOP)
+    redis_server.signal(signal.SIGSTOP)
     release(99)
     # Were each of these to wait for Redis, the test would take minutes.
     assert {counter.status(caller) for _ in range(500)} == {503}
-    redis_server.send_signal(signal.SIGCONT)
+    redis_server.signal(signal.SIGCONT)
     wait_until(lambda: callable(release := counter.outcome(caller)) and not release(1), "Redis to be used")
     assert "tokens" in counter.outcome(caller).message
     assert caplog.text.count("keys with limits are refused") == 1

@@ -13,6 +13,7 @@ import requests
 
 from tests.access.clients import BODIES, KEYED, add_key, held, message
 from tests.access.redis_server import RedisServer
+from tests.support import kit
 from tests.support.answers import Answer
 from tests.support.home import REPOSITORY, Home
 from tests.support.processes import Service, free_port
@@ -61,7 +62,8 @@ class Front(Service):
             site = site.replace(shipped, ours)
         (folder / "site.conf").write_text(site)
         (folder / "nginx.conf").write_text(_MAIN_CONFIG)
-        super().__init__(["nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"], folder / "log")
+        command = [kit.program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
+        super().__init__(command, folder / "log")
         self.wait_until(self._listens, "nginx to listen")
 
     def request(self, method, path, key, client=CLIENTS[0], headers=None, **options):

@@ -16,7 +16,7 @@ SHORT_DRAIN = "[server]\ndrain_timeout = 1\n"
 
 
 def begin_draining(gateway):
-    gateway.send_signal(signal.SIGTERM)
+    gateway.signal(signal.SIGTERM)
     wait_until(lambda: gateway.get("/ready").status_code == 503, "/ready to fail")
 
 
@@ -49,7 +49,7 @@ def test_the_deadline_ends_each_stream_with_an_error_event(start_gateway, upstre
     gateway = start_gateway(SHORT_DRAIN + upstream.provider(dialect="openai"))
     upstream.on("/chat/completions", sse([chunk("One"), STALL]))
     streams = [ask(gateway, route, stream=True) for route in BODIES]
-    gateway.send_signal(signal.SIGTERM)
+    gateway.signal(signal.SIGTERM)
     chat, messages, responses = (read_events(stream.content) for stream in streams)
     assert "error" in [event for event in chat if event != "[DONE]"][-1]
     assert messages[-1]["type"] == "error"
@@ -65,7 +65,7 @@ def test_a_call_cut_short_is_never_503_which_a_proxy_would_send_again(start_gate
     with ThreadPoolExecutor() as pool:
         pending = pool.submit(gateway.chat, stream=stream)
         upstream.wait_for_request()
-        gateway.send_signal(signal.SIGTERM)
+        gateway.signal(signal.SIGTERM)
         reply = pending.result()
     assert reply.status_code in (500, 502, 504)
     assert reply.json()["error"]["message"]

@@ -64,7 +64,7 @@ def test_a_broken_config_keeps_the_old_one_and_says_why(start_gateway, upstream,
     gateway = start_gateway(KEYED + upstream.provider(), **how)
     gateway.write_config(KEYED + upstream.provider() + "[tools]\nenabeld = true\n")
     if hangup:
-        gateway.send_signal(signal.SIGHUP)
+        gateway.signal(signal.SIGHUP)
     gateway.wait_for_log("did you mean `enabled`")
     wait_until(lambda: "tools.enabeld" in problems(gateway), "the page to show the problem")
     assert gateway.chat().ok
@@ -80,7 +80,7 @@ def test_sighup_keeps_the_worker_and_its_streams(start_gateway, upstream, how):
     upstream.queue(sse(held(Answer("One two three").chat_chunks(), gate)))
     stream, workers = ask(gateway, "/v1/chat/completions", stream=True), gateway.children()
     gateway.write_config(KEYED + upstream.provider() + ALIAS)
-    gateway.send_signal(signal.SIGHUP)
+    gateway.signal(signal.SIGHUP)
     wait_until(lambda: gateway.chat("new").ok, "the new config")
     gate.set()
     assert read_events(stream.content)[-1] == "[DONE]"
