@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-from signal import SIGKILL, SIGTERM
 import socket
 import subprocess
 import time
+from signal import SIGKILL, SIGTERM
 
 import psutil
 
