@@ -162,7 +162,7 @@ def test_with_no_key_a_forwarded_request_is_refused(start_gateway, upstream, hea
 def test_allow_anonymous_serves_forwarded_requests_and_warns(start_gateway, upstream):
     gateway = start_gateway("[server]\nallow_anonymous = true\n" + upstream.provider())
     assert gateway.post("/v1/chat/completions", CHAT, headers={"X-Forwarded-For": "192.168.1.20"}).ok
-    assert "allow_anonymous" in gateway.log
+    gateway.wait_for_log("WARNING: there is no key")
 
 
 def test_with_no_key_serve_refuses_to_listen_beyond_this_machine(start_gateway, upstream):
