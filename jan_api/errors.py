@@ -29,6 +29,10 @@ class GatewayError(Exception):
         self.retry_after = retry_after
         self.should_retry = should_retry
 
+    def let_go_of_frames(self) -> None:
+        """They hold the request's buffers, in a cycle that would last until the next full collection."""
+        self.__traceback__ = self.__context__ = None
+
 
 class FieldError(GatewayError):
     """A request field that cannot be accepted; `problem` completes a sentence about it."""

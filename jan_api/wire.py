@@ -1,5 +1,6 @@
 """Reads JSON from the wire, and names the field when it is not what the API calls for."""
 
+import codecs
 import random
 import re
 from collections.abc import Callable
@@ -56,7 +57,8 @@ def too_deep() -> GatewayError:
 def read_fields(body: bytes) -> Fields:
     try:
         # Raw values are not checked for UTF-8 by the decoder.
-        return decode(_FIELDS, body if body.isascii() else body.decode("utf-8-sig").encode())
+        body.decode()
+        return decode(_FIELDS, body.removeprefix(codecs.BOM_UTF8))
     except msgspec.ValidationError:
         raise GatewayError(400, "The request body must be a JSON object.") from None
     except msgspec.DecodeError as error:

@@ -27,6 +27,7 @@ def run_to_end(flow: Flow[bytes]) -> bytes:
 
 def explain(error: Exception) -> GatewayError:
     if isinstance(error, GatewayError):
+        error.let_go_of_frames()
         return error
     if isinstance(error, RecursionError):
         return too_deep()

@@ -16,7 +16,7 @@ def print_banner(gateway: Gateway, address: Any) -> None:
     """`address` is the listening socket's, which gunicorn's own options may have changed."""
     config, models = gateway.config, gateway.catalog.listing(fresh=True)
     managed = (name for name, model in gateway.engines.models().items() if not model.embedding)
-    example = next(managed, None) or next((model.id for model in models), None)
+    example = next(managed, None) or next((model.id for model in models if not model.is_embedding), None)
     host, port = address[:2] if isinstance(address, tuple) else ("localhost", 80)
     root, has_key = local_url(host, port), gateway.keyring.required
     base = root + config.server.prefix

@@ -18,10 +18,12 @@ from jan_api.gateway.state import Gateway
 from jan_api.server.banner import print_banner
 from jan_api.server.client_socket import PATIENCE_SECONDS, ClientSocket
 from jan_api.server.crew import Crew
+from jan_api.server.memory import Heap
 
 # The part of gunicorn's grace period that is kept for ending streams and stopping children.
 CLEAN_UP_SECONDS = 5
 _LAST_WRITES_SECONDS = 2
+_TRIM_SECONDS = 2.0
 # A busy client's next request is served by the same thread, which saves two hand-overs.
 _NEXT_REQUEST_SECONDS = 0.05
 # Time for the master to close its copy of the listening socket.
@@ -33,6 +35,17 @@ class Worker(ThreadWorker):  # type: ignore[misc]
     nr_conns: int
     gateway: Gateway | None = None
     _stop_began: float | None = None
+
+    def init_process(self) -> None:
+        self._heap, self._next_trim = Heap(), 0.0
+        super().init_process()
+
+    def notify(self) -> None:
+        """The accept loop's heartbeat, which comes at least once a second."""
+        super().notify()
+        if (now := time.monotonic()) >= self._next_trim:
+            self._next_trim = now + _TRIM_SECONDS
+            self._heap.trim()
 
     def get_thread_pool(self) -> Crew:
         return Crew(self.cfg.threads)
@@ -62,6 +75,8 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         if not conn.initialized and not self.cfg.is_ssl and not isinstance(conn.sock, ClientSocket):
             plain = conn.sock
             conn.sock = ClientSocket(plain.family, plain.type, plain.proto, plain.detach())
+            # Or gunicorn would keep a connection that says nothing for the whole keep-alive time.
+            conn.data_ready = True
         self.tpool.run(partial(self._serve, conn))
 
     def _serve(self, conn: Any) -> None:

@@ -7,7 +7,7 @@ needs everything that has arrived in one piece, and short waits between which it
 import http.client
 import socket
 
-_READ_BYTES = 256 * 1024
+_READ_BYTES = 64 * 1024
 _MAX_LINE = 4096
 
 

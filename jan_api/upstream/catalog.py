@@ -82,12 +82,8 @@ class Catalog:
 
     def first_local_model(self) -> str | None:
         self._update(dict.fromkeys(self._local, _STALE_LOCAL_SECONDS))
-        chatty = (
-            model
-            for model, route in self._names().listing()
-            if not any(it.is_embedding for it in route.targets)
-        )
-        return next((model.id for model in chatty if model.owned_by in LOCAL_KINDS), None)
+        local = (model for model, _ in self._names().listing() if model.owned_by in LOCAL_KINDS)
+        return next((model.id for model in local if not model.is_embedding), None)
 
     def has_usable_model(self) -> bool:
         self._update(

@@ -42,6 +42,7 @@ def fail_over(
             try:
                 last = yield from attempt(target, key)
             except UpstreamError as failure:
+                failure.let_go_of_frames()
                 if failure.kind in ("key", "rate", "down"):
                     health.note_failure(target, kind, key, failure)
                     call.cooldowns += 1

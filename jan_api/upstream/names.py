@@ -144,6 +144,8 @@ class Names:
             owned_by=upstream.kind if upstream.kind in LOCAL_KINDS else "remote",
             # An engine's model may have the very id that `provider/model` spells.
             ids=(*([name] if name not in self._owners else []), *([model] if is_owner else [])),
+            # A provider's list does not say, but embedding and rerank models are named for what they do.
+            is_embedding=any(word in model.lower() for word in ("embed", "rerank", "minilm")),
             label=name if is_known else f"{provider}/*",
             settings=settings,
             context_window=settings.context_window or limits.context_window,

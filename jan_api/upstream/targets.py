@@ -47,6 +47,7 @@ class ListedModel(Struct, frozen=True):
     owned_by: str
     context_window: int | None
     max_output_tokens: int | None
+    is_embedding: bool
 
     @classmethod
     def of(cls, name: str, route: Route) -> "ListedModel":
@@ -54,4 +55,5 @@ class ListedModel(Struct, frozen=True):
         windows = [target.context_window for target in route.targets if target.context_window]
         outputs = [target.max_output_tokens for target in route.targets if target.max_output_tokens]
         owned_by = "group" if route.group else route.targets[0].owned_by
-        return cls(name, owned_by, min(windows, default=None), min(outputs, default=None))
+        is_embedding = any(target.is_embedding for target in route.targets)
+        return cls(name, owned_by, min(windows, default=None), min(outputs, default=None), is_embedding)

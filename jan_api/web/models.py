@@ -1,4 +1,4 @@
-"""The list of models, in one shape that both SDKs read."""
+"""What a key may use: its models, in one shape that both SDKs read, and its other rights."""
 
 from flask import Blueprint, Response
 
@@ -30,6 +30,12 @@ def get_model(name: str) -> Response:
     return json_response(_write(ListedModel.of(name, route)))
 
 
+@blueprint.get("/key")
+def describe_key() -> Response:
+    caller = current_visit().caller
+    return json_response({"name": caller.name, "tools": caller.tools, "admin": caller.admin})
+
+
 def _write(model: ListedModel) -> Json:
     return {
         "id": model.id,
@@ -41,6 +47,7 @@ def _write(model: ListedModel) -> Json:
         "created": 1,
         "created_at": "1970-01-01T00:00:01Z",
         "lifecycle": "active",
+        "embedding": model.is_embedding,
         "context_window": model.context_window,
         "max_output_tokens": model.max_output_tokens,
         "max_input_tokens": model.context_window,

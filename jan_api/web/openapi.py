@@ -126,6 +126,7 @@ def _model_paths() -> Json:
             "Tools", "Chat, with the gateway running MCP tools", "messages", _CHAT, messages=_HELLO
         ),
         "/models": _get("Models", "List the models that this key may use"),
+        "/key": _get("Models", "The name and rights of this key"),
         "/models/{name}": _get("Models", "Describe a model, alias or group") | _named("name"),
     }
 
