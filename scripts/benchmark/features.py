@@ -44,11 +44,12 @@ async def _limited_key_ms(rig: Rig) -> float:
     key = stores.add_keys(home, 1, models=(MODEL,), rpm=10**7, tokens_per_day=10**12, concurrency=100)
     ours = await rig.start_ours(home=home)
     make = functools.partial(WORKLOADS["small"].request, Author())
+    clock = ours.meter.cpu_clock()
 
     async def cost(address: Address) -> float:
-        sample, before = load.Sample(), ours.meter.cpu_seconds()
+        sample, before = load.Sample(), clock()
         await load.one_at_a_time(address, make, 0.3, sample)
-        return (ours.meter.cpu_seconds() - before) / len(sample.durations)
+        return (clock() - before) / len(sample.durations)
 
     limited = Address(ours.address.port, with_key(key))
     return 1000 * statistics.median([await cost(limited) - await cost(ours.address) for _ in range(_ROUNDS)])

@@ -67,11 +67,12 @@ async def all_at_once(address: Address, requests: Sequence[Request], over: float
 async def charging(meters: Sequence[Meter]) -> AsyncIterator[list[float]]:
     """Afterwards the list holds each one's CPU seconds, with the work that it put off until later."""
     await asyncio.sleep(_SETTLE_SECONDS)
-    before = [meter.cpu_seconds() for meter in meters]
+    clocks = [meter.cpu_clock() for meter in meters]
+    before = [clock() for clock in clocks]
     spent: list[float] = []
     yield spent
     await asyncio.sleep(_SETTLE_SECONDS)
-    spent += [meter.cpu_seconds() - start for meter, start in zip(meters, before, strict=True)]
+    spent += [clock() - start for clock, start in zip(clocks, before, strict=True)]
 
 
 @contextlib.asynccontextmanager

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import sys
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
 import psutil
@@ -32,8 +32,10 @@ class Meter:
     def processes(self) -> list[psutil.Process]:
         return [self._root, *self._root.children(recursive=True)]
 
-    def cpu_seconds(self) -> float:
-        return sum(map(_cpu_seconds, self.processes()))
+    def cpu_clock(self) -> Callable[[], float]:
+        """Reads the CPU seconds of the processes that are there now. Finding them again would be slow."""
+        processes = self.processes()
+        return lambda: sum(map(_cpu_seconds, processes))
 
     def megabytes(self) -> float:
         """PSS, which counts a shared page once. Other systems have only RSS."""

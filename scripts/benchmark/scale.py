@@ -9,12 +9,12 @@ from . import prompts, replies, stores, tool_loop
 from .client import Address, Connection, Exchange, Request
 from .prompts import MODEL, Author, Conversation
 from .report import figure, print_table, progress
-from .rig import ANTHROPIC_MODEL, Contender, Rig, with_key
+from .rig import ANTHROPIC_MODEL, Rig, with_key
 from .script import ARGUMENT_PIECE, Script
 
 # Linear growth is 10. Memory caches make a large input somewhat dearer per byte.
 _MOST_GROWTH = 15
-_SECONDS = 0.7
+_SECONDS = 0.4
 _ROUTES = {
     "chat relayed": ("chat", MODEL),
     "chat to Anthropic": ("chat", ANTHROPIC_MODEL),
@@ -35,6 +35,7 @@ class Case:
     check: Callable[[Exchange, int], object] = lambda exchange, _: replies.check(exchange)
     tables: Callable[[int], str] = lambda _: ""
     with_keys: bool = False
+    warm_up: Request | None = None
 
 
 @dataclass(frozen=True)
@@ -63,21 +64,19 @@ async def _measure(rig: Rig, case: Case, size: int) -> Cost:
     key = stores.add_keys(home, size) if case.with_keys else ""
     ours = await rig.start_ours(case.tables(size), home=home)
     with Connection(Address(ours.address.port, with_key(key)) if key else ours.address) as connection:
+        if case.warm_up:
+            replies.check(await connection.ask(case.warm_up))
         request = case.request(size)
         async with ours.meter.watching_growth() as growth:
             exchange = await connection.ask(request)
         case.check(exchange, size)
-        costs, deadline = [], time.perf_counter() + _SECONDS
+        costs, clock, deadline = [], ours.meter.cpu_clock(), time.perf_counter() + _SECONDS
         while len(costs) < 3 or time.perf_counter() < deadline:
-            costs.append(await _cpu_ms(ours, connection, case, size))
+            request, before = case.request(size), clock()
+            case.check(await connection.ask(request), size)
+            costs.append(1000 * (clock() - before))
     ours.stop()
     return Cost(statistics.median(costs), growth.megabytes)
-
-
-async def _cpu_ms(ours: Contender, connection: Connection, case: Case, size: int) -> float:
-    request, before = case.request(size), ours.meter.cpu_seconds()
-    case.check(await connection.ask(request), size)
-    return 1000 * (ours.meter.cpu_seconds() - before)
 
 
 def _cases(rig: Rig) -> Iterator[Case]:
@@ -94,7 +93,13 @@ def _cases(rig: Rig) -> Iterator[Case]:
             yield Case(f"{title}, {route}", size, _streamed(dialect, model, make))
     yield Case("count_tokens, 2,000 messages", 2000, lambda n: _count_tokens(author, n), _check_count)
     yield Case("2,048 embeddings", 2048, lambda n: _embeddings(author, n))
-    yield Case("Tool loop, 20 turns", 20, _loop, tables=lambda _: tool_loop.TABLES)
+    yield Case(
+        "Tool loop with its MCP server, 20 turns",
+        20,
+        _loop,
+        tables=lambda _: tool_loop.TABLES,
+        warm_up=_loop(1),
+    )
     yield Case("1,000 keys", 1000, lambda _: _hello(MODEL), with_keys=True)
     listed = Case("", 1000, _hello_listed, tables=lambda n: rig.provider("many", "", path=f"/listing/{n}"))
     yield replace(listed, title="1,000 models, a chat")
@@ -135,7 +140,8 @@ def _embeddings(author: Author, count: int) -> Request:
 
 
 def _loop(turns: int) -> Request:
-    return tool_loop.request(Script(shape="echo", count=1, turns=turns - 1))
+    """The last of the 20 turns that a loop may take has to be the answer."""
+    return tool_loop.request(Script(shape="echo", count=1, turns=min(turns, 19)))
 
 
 def _hello(model: str) -> Request:

@@ -13,9 +13,7 @@ _SPARE_MEGABYTES = 20
 
 
 @dataclass(frozen=True)
-class Rest:
-    """The gateway once its clients have gone."""
-
+class State:
     threads: int
     open_files: int
     megabytes: float
@@ -23,14 +21,14 @@ class Rest:
 
 
 async def run(rig: Rig, requests: int, seed: int = 1) -> list[Finding]:
-    """The first tenth fills the pools of threads and connections, and what follows must not add to them."""
     ours = await rig.start_ours(traffic.tables(rig))
     clients = traffic.Traffic(ours.address, seed)
-    cold = await _rest(rig, ours)
+    before = await _observe(rig, ours)
     await clients.send(requests // 10)
-    warm = await _rest(rig, ours)
+    # The allocator keeps much of what it once needed, so memory is compared with this and not with the start.
+    warm = ours.meter.megabytes()
     await clients.send(requests - requests // 10)
-    after = await _rest(rig, ours)
+    after = await _wait_for_rest(rig, ours, before)
     faults = (await rig.tell_upstream("/state"))["faults"]
     async with crowd.full_house(rig, ours, tokens=2) as streams:
         pass
@@ -45,24 +43,26 @@ async def run(rig: Rig, requests: int, seed: int = 1) -> list[Finding]:
         at_most("Wrong, cut or malformed replies", outcomes["wrong"], 0),
         at_most("Upstream calls still open afterwards", after.upstream_calls, 0),
         at_least("Slots free afterwards", sum(map(is_right, streams)), crowd.STREAMS),
-        _no_leak("Threads", cold.threads, warm.threads, after.threads, traffic.CLIENTS),
-        _no_leak("Sockets and files", cold.open_files, warm.open_files, after.open_files, traffic.CLIENTS),
-        _no_leak("Memory in MB", cold.megabytes, warm.megabytes, after.megabytes, _SPARE_MEGABYTES),
+        at_most("Threads afterwards", after.threads, before.threads),
+        at_most("Sockets and files afterwards", after.open_files, before.open_files),
+        Finding("Memory at the start", figure(before.megabytes, "MB")),
+        Finding("Memory after a tenth of the requests", figure(warm, "MB")),
+        at_most("Memory afterwards", after.megabytes, round(warm + _SPARE_MEGABYTES), "MB"),
         tracebacks(ours),
     ]
 
 
-async def _rest(rig: Rig, ours: Contender) -> Rest:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while (calls := (await rig.tell_upstream("/state"))["busy"]) and time.monotonic() < deadline:
-        await asyncio.sleep(0.1)
+async def _observe(rig: Rig, ours: Contender) -> State:
     await asyncio.sleep(1)
-    return Rest(ours.meter.threads(), ours.meter.open_files(), ours.meter.megabytes(), calls)
+    calls = (await rig.tell_upstream("/state"))["busy"]
+    return State(ours.meter.threads(), ours.meter.open_files(), ours.meter.megabytes(), calls)
 
 
-def _no_leak(what: str, cold: float, warm: float, after: float, spare: int) -> Finding:
-    measured = " / ".join(map(figure, (cold, warm, after)))
-    target = f"at most {spare} more than after a tenth"
-    return Finding(
-        f"{what}: at the start / after a tenth / at the end", measured, target, after <= warm + spare
-    )
+async def _wait_for_rest(rig: Rig, ours: Contender, before: State) -> State:
+    """Idle threads and connections are kept for some seconds."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        now = await _observe(rig, ours)
+        is_back = now.threads <= before.threads and now.open_files <= before.open_files
+        if (is_back and not now.upstream_calls) or time.monotonic() > deadline:
+            return now

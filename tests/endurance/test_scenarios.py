@@ -1,0 +1,20 @@
+"""Short forms of `scripts/bench endurance`. Only the long forms are held to times."""
+
+from scripts.benchmark.endurance import crowd, idlers, storm
+
+
+def missed(findings):
+    assert findings
+    return [finding for finding in findings if not finding.is_met and not finding.is_timing]
+
+
+def test_a_full_house_of_streams_is_served_and_further_calls_are_refused(run, rig):
+    assert missed(run(crowd.run(rig, seconds=1))) == []
+
+
+def test_clients_that_do_nothing_are_shed(run, rig):
+    assert missed(run(idlers.run(rig))) == []
+
+
+def test_a_storm_of_faults_gives_right_answers_or_errors_and_leaks_nothing(run, rig):
+    assert missed(run(storm.run(rig, requests=5000))) == []
