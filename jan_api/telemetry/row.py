@@ -38,7 +38,7 @@ class Row(Struct, gc=False):
 
 
 class Finished(Struct, gc=False):
-    """All that the log and the metrics need. The call itself can hold an error, and through it the request."""
+    """What the log and the metrics need. The call itself may hold an error, and through it the request."""
 
     row: Row
     method: str

@@ -27,6 +27,8 @@ _SHARES = {
     "duration_ms": "(status < 400) * duration_ms",
 }
 SUMS = tuple(_SHARES)
+# `totals` adds each call up three times over, by these names. Pairs of key and model would be too many.
+NAMES = {"key": "key_name", "model": "model", "all": "''"}
 
 # A name that led nowhere is left out of `model`, or each typo would get a line in every report.
 _SCHEMA = f"""
@@ -46,8 +48,8 @@ CREATE VIEW IF NOT EXISTS shares AS SELECT
     {", ".join(f"{share} AS {name}" for name, share in _SHARES.items())}
 FROM calls;
 CREATE TABLE IF NOT EXISTS totals (
-    span INTEGER, start INTEGER, key_name TEXT, model TEXT, {", ".join(SUMS)},
-    PRIMARY KEY (span, start, key_name, model)
+    kind TEXT, span INTEGER, start INTEGER, name TEXT, {", ".join(SUMS)},
+    PRIMARY KEY (kind, span, start, name)
 ) WITHOUT ROWID;
 PRAGMA user_version = {VERSION};
 COMMIT;

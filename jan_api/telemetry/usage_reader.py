@@ -10,11 +10,10 @@ import msgspec
 from msgspec import Struct
 
 from jan_api.telemetry.row import Row
-from jan_api.telemetry.usage_file import COLUMNS, DAY, FAILED, SPANS, SUMS
+from jan_api.telemetry.usage_file import COLUMNS, DAY, FAILED, NAMES, SPANS, SUMS
 
 Grouping = Literal["key", "model", "day"]
 
-_GROUPS = {"key": "key_name", "model": "model", "day": f"start / {DAY} * {DAY}"}
 _SUMMED = ", ".join(f"sum({name}) AS {name}" for name in SUMS)
 
 
@@ -40,10 +39,11 @@ class Report(Struct):
 
 def report(db: sqlite3.Connection, since: float, by: Grouping) -> Report:
     """Days come in order; keys and models with the most tokens come first."""
-    sums = _sum_since(db, since, _GROUPS[by], SPANS)
     if by == "day":
+        sums = _sum_since(db, since, "all", DAY)
         groups = [_totals(time.strftime("%Y-%m-%d", time.gmtime(day)), values) for day, *values in sums]
     else:
+        sums = _sum_since(db, since, by)
         groups = [_totals(name, values) for name, *values in sums]
         groups.sort(key=lambda group: (-group.input_tokens - group.output_tokens, -group.requests))
     overall = [sum(row[column] for row in sums) for column in range(1, len(SUMS) + 1)]
@@ -52,8 +52,7 @@ def report(db: sqlite3.Connection, since: float, by: Grouping) -> Report:
 
 def series(db: sqlite3.Connection, since: int, step: int, count: int) -> list[Totals]:
     """`count` steps without gaps. `since` is a multiple of `step`, and `step` is whole minutes."""
-    spans = [span for span in SPANS if step % span == 0]
-    found = {start: values for start, *values in _sum_since(db, since, f"start / {step} * {step}", spans)}
+    found = {start: values for start, *values in _sum_since(db, since, "all", step)}
     starts = range(since, since + step * count, step)
     return [_totals(start, found[start]) if start in found else Totals(start) for start in starts]
 
@@ -66,18 +65,33 @@ def latest(db: sqlite3.Connection, count: int, *, failed: bool = False) -> list[
 
 
 def tokens_on_day(db: sqlite3.Connection, day_start: int, key_name: str) -> int:
-    query = "SELECT total(input_tokens + output_tokens) FROM totals WHERE (span, start, key_name) = (?, ?, ?)"
+    query = (
+        "SELECT total(input_tokens + output_tokens) FROM totals "
+        "WHERE kind = 'key' AND span = ? AND start = ? AND name = ?"
+    )
     return int(db.execute(query, (DAY, day_start, key_name)).fetchone()[0])
 
 
-def _sum_since(db: sqlite3.Connection, since: float, group: str, spans: Sequence[int]) -> list[Any]:
-    """Reads single calls up to the first whole minute, minutes up to the first whole hour, and so on."""
+def _sum_since(db: sqlite3.Connection, since: float, kind: str, step: int = 0) -> list[Any]:
+    """Sums for each name of that kind, or with a `step`, for each step of time.
+
+    Reads single calls up to the first whole minute, minutes up to the first whole hour, and so on.
+    """
+    spans = [span for span in SPANS if step % span == 0]
     edges = [math.ceil(since / span) * span for span in spans]
-    sources = [f"shares WHERE ended_at >= {since} AND ended_at < {edges[0]}"]
+    columns = f"start, {', '.join(SUMS)}"
+    parts = [
+        f"SELECT {NAMES[kind]} AS name, {columns} FROM shares "
+        f"WHERE ended_at >= {since} AND ended_at < {edges[0]}"
+    ]
     for span, start, end in zip(spans, edges, [*edges[1:], 2**62], strict=True):
-        sources.append(f"totals WHERE span = {span} AND start >= {start} AND start < {end}")
-    parts = " UNION ALL ".join(f"SELECT {group} AS name, {', '.join(SUMS)} FROM {one}" for one in sources)
-    return db.execute(f"SELECT name, {_SUMMED} FROM ({parts}) GROUP BY name ORDER BY name").fetchall()
+        parts.append(
+            f"SELECT name, {columns} FROM totals "
+            f"WHERE kind = '{kind}' AND span = {span} AND start >= {start} AND start < {end}"
+        )
+    group = f"start / {step} * {step}" if step else "name"
+    query = f"SELECT {group}, {_SUMMED} FROM ({' UNION ALL '.join(parts)}) GROUP BY 1 ORDER BY 1"
+    return db.execute(query).fetchall()
 
 
 def _totals(name: str | int, values: Sequence[Any]) -> Totals:

@@ -7,21 +7,24 @@ from pathlib import Path
 from msgspec.structs import astuple
 
 from jan_api.telemetry.row import Row
-from jan_api.telemetry.usage_file import COLUMNS, DAY, KEPT_DAYS, SPANS, SUMS, open_for_writing
+from jan_api.telemetry.usage_file import COLUMNS, DAY, KEPT_DAYS, NAMES, SPANS, SUMS, open_for_writing
 
 # One statement takes many rows, since each statement has to win the GIL back from busy request threads.
 # A few fixed sizes stay in sqlite3's cache of prepared statements.
 _ROWS_PER_INSERT = (256, 64, 16, 4, 1)
 _PLACES = f"({', '.join('?' * len(Row.__struct_fields__))})"
+_NAMED = " UNION ALL ".join(
+    f"SELECT '{kind}' AS kind, {name} AS name, * FROM minutes" for kind, name in NAMES.items()
+)
 _ADD_TO_TOTALS = f"""
 WITH minutes AS (
     SELECT start / {SPANS[0]} * {SPANS[0]} AS minute, key_name, model,
         {", ".join(f"sum({name}) AS {name}" for name in SUMS)}
     FROM shares WHERE call > ? GROUP BY 1, 2, 3
 ), spans (span) AS (VALUES {", ".join(f"({span})" for span in SPANS)})
-INSERT INTO totals SELECT span, minute / span * span, key_name, model, {", ".join(SUMS)}
-FROM minutes CROSS JOIN spans WHERE true
-ON CONFLICT (span, start, key_name, model)
+INSERT INTO totals SELECT kind, span, minute / span * span, name, {", ".join(SUMS)}
+FROM ({_NAMED}) CROSS JOIN spans WHERE true
+ON CONFLICT (kind, span, start, name)
 DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in SUMS)}
 """
 # Rows expire a slice at a time, so that other workers never wait long for the file.
@@ -69,7 +72,8 @@ class UsageWriter:
                 old = "SELECT rowid FROM calls WHERE ended_at < ? LIMIT ?"
                 deleted = db.execute(f"DELETE FROM calls WHERE rowid IN ({old})", (cutoff, _EXPIRED_AT_ONCE))
                 if deleted.rowcount < _EXPIRED_AT_ONCE:
-                    db.execute(f"DELETE FROM totals WHERE span IN {SPANS} AND start < ?", (cutoff,))
+                    every = f"kind IN {tuple(NAMES)} AND span IN {SPANS}"
+                    db.execute(f"DELETE FROM totals WHERE {every} AND start < ?", (cutoff,))
                     self._expired_before = cutoff
 
 

@@ -22,7 +22,6 @@ export function showApprovals(status, settle) {
     const waited = list.querySelector(`[data-id="${CSS.escape(call.id)}"] .waited`);
     waited.textContent = `waiting ${age(status.now - call.waiting_since)}`;
   }
-  if (!ids) byId("approval-problem").textContent = "";
   byId("approvals").hidden = !ids;
 }
 

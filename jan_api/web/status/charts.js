@@ -17,7 +17,7 @@ const CHARTS = [
   {
     title: "Requests",
     headline: (totals) => whole(totals.requests),
-    format: compact,
+    format: whole,
     stacked: true,
     parts: [
       { name: "answered", tone: "strong", of: (t) => t.requests - t.errors - t.cancelled },

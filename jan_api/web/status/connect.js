@@ -53,8 +53,9 @@ export function showSnippet(status, client) {
   const picker = byId("model");
   const chosen = picker.value;
   const ids = status.models.map((model) => model.id);
-  show("model", (ids.length ? ids : ["MODEL"]).map((id) => set(html("option", id), { value: id })));
-  if (ids.includes(chosen)) picker.value = chosen;
+  if (!ids.length) ids.push("MODEL");
+  show("model", ids.map((id) => set(html("option", id), { value: id })));
+  picker.value = ids.includes(chosen) ? chosen : ids[0];
   const here = new URL(".", location.href).href.slice(0, -1);
   const root = status.prefix && here.endsWith(status.prefix) ? here.slice(0, -status.prefix.length) : here;
   show("snippet", SNIPPETS[client]({ root, url: root + status.prefix, model: picker.value, hasKey: status.key_required }));

@@ -18,6 +18,9 @@ export function svg(tag, attributes, ...children) {
   return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
+// The gateway's messages mark commands and names with backticks.
+export const prose = (text) => text.split("`").map((piece, index) => (index % 2 ? html("code", piece) : piece));
+
 export const set = (node, properties) => Object.assign(node, properties);
 
 // Leaves a part alone if it is unchanged or someone is selecting its text, and keeps open what was open.
@@ -38,6 +41,7 @@ export function choices(id, labels, value, onChange) {
   const mark = () => buttons.forEach((button, i) => button.setAttribute("aria-pressed", labels[i] === choice.value));
   function press(label) {
     choice.value = label;
+    getSelection().removeAllRanges();
     mark();
     onChange();
   }

@@ -3,7 +3,7 @@
 import { showApprovals } from "./approvals.js";
 import { showCharts } from "./charts.js";
 import { SNIPPETS, copySnippet, showSnippet } from "./connect.js";
-import { byId, choices, html, set, show } from "./dom.js";
+import { byId, choices, html, prose, set, show } from "./dom.js";
 import { age, count } from "./format.js";
 import { showParts } from "./parts.js";
 import { showRequests, showUsage } from "./traffic.js";
@@ -11,10 +11,11 @@ import { showRequests, showUsage } from "./traffic.js";
 const POLL_MS = 2000;
 const HIDDEN_POLL_MS = 10_000;
 const PATIENCE_MS = 10_000;
+const NOTICE_MS = 15_000;
 const KEY = "jan-api key";
 
 const main = document.querySelector("main");
-const view = { status: null, expanded: false, turn: 0, timer: null };
+const view = { status: null, expanded: false, turn: 0, timer: null, noticeTimer: null };
 const range = choices("ranges", ["1h", "24h", "7d", "30d"], "24h", poll);
 const filter = choices("filters", ["All", "Failures"], "All", render);
 const grouping = choices("groupings", ["By key", "By model"], "By key", render);
@@ -50,7 +51,7 @@ function askForKey(refusal) {
   byId("unlock").hidden = false;
   show("health");
   show("facts");
-  show("refusal", refusal.status === 403 ? refusal.message : hadKey && "That key was not accepted.");
+  show("refusal", refusal.status === 403 ? prose(refusal.message) : hadKey && "That key was not accepted.");
   byId("key").focus();
 }
 
@@ -63,7 +64,7 @@ function render() {
   document.title = `${status.approvals.length ? `(${status.approvals.length}) ` : ""}jan-api status`;
   showHealth(...health(status));
   show("facts", `version ${status.version} · up ${age(status.now - status.started_at)} · ${count(status.workers, "worker")}`);
-  show("problems", status.problems.map((problem) => html("p.notice", problem)));
+  show("problems", status.problems.map((problem) => html("p.notice", prose(problem))));
   showApprovals(status, settle);
   showCharts(status.usage);
   showRequests(status, { failuresOnly: filter.value === "Failures", expanded: view.expanded });
@@ -88,6 +89,8 @@ async function settle(id, allow) {
   const request = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify({ allow }) };
   const outcome = await ask(`approvals/${encodeURIComponent(id)}`, request).catch((error) => error);
   show("approval-problem", outcome.message);
+  clearTimeout(view.noticeTimer);
+  view.noticeTimer = setTimeout(show, NOTICE_MS, "approval-problem");
   poll();
 }
 

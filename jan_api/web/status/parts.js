@@ -1,6 +1,6 @@
 // What the gateway is made of: upstreams, models and MCP servers.
 
-import { html, set, show } from "./dom.js";
+import { html, prose, set, show } from "./dom.js";
 import { count } from "./format.js";
 
 const MODELS_AT_FIRST = 6;
@@ -36,7 +36,7 @@ function entry({ name, state, problem }, notes, extra) {
     "li",
     html("div.line", html("p.name", name), badge),
     html("p.note", notes.filter(Boolean).join(" · ")),
-    problem && html("p.failure", problem),
+    problem && html("p.failure", prose(problem)),
     extra,
   );
 }

@@ -1,7 +1,7 @@
 // The tables of requests and of usage.
 
-import { byId, html, set, show, table } from "./dom.js";
-import { age, compact, duration, moment, tokensOf, whole } from "./format.js";
+import { byId, html, prose, set, show, table } from "./dom.js";
+import { age, compact, count, duration, moment, tokensOf, whole } from "./format.js";
 
 const ROWS_AT_FIRST = 8;
 const CLIENT_LEFT = 499;
@@ -38,7 +38,7 @@ function requestRows(call, when, state) {
     model !== call.model_asked && call.model_asked,
     call.route,
     call.attempts > 1 && `${call.attempts} attempts`,
-    call.tool_calls > 0 && `${call.tool_calls} tool ${call.tool_calls === 1 ? "call" : "calls"}`,
+    call.tool_calls > 0 && count(call.tool_calls, "tool call"),
   ];
   const tokens = tokensOf(call) ? `${compact(call.input_tokens)} → ${compact(call.output_tokens)}` : "–";
   const row = html(
@@ -52,16 +52,16 @@ function requestRows(call, when, state) {
     set(html("td.quiet", when), { title: `${moment(call.ended_at)}\n${call.id}` }),
   );
   if (!call.failure || call.status === CLIENT_LEFT) return [row];
-  const reason = set(html("td", html("span.failure", call.failure), " ", html("span.note", call.id)), { colSpan: 6 });
+  const reason = set(html("td", html("span.failure", prose(call.failure)), " ", html("span.note", call.id)), { colSpan: 6 });
   return [row, html("tr.reason", html("td"), reason)];
 }
 
 export function showUsage(usage, byModel) {
   const groups = byModel ? usage.models : usage.keys;
-  const most = Math.max(1, ...groups.map(tokensOf));
+  const all = Math.max(1, tokensOf(usage.total));
   const rows = groups.map((group) => {
     const bar = html("div");
-    bar.style.width = `${(100 * tokensOf(group)) / most}%`;
+    bar.style.width = `${(100 * tokensOf(group)) / all}%`;
     return html(
       "tr",
       set(html(group.name ? "td.name" : "td.quiet", group.name || (byModel ? "no model" : "no valid key")), { title: group.name }),
@@ -78,6 +78,6 @@ export function showUsage(usage, byModel) {
   show(
     "usage",
     rows.length ? table("usage", headings, rows) : html("p.empty", "Nothing in this period."),
-    !isWhole && html("p.empty", `These are the top ${rows.length}. `, html("code", "jan-api usage"), " lists all."),
+    !isWhole && html("p.empty", `These are the top ${rows.length}. `, prose("`jan-api usage` lists all.")),
   );
 }

@@ -1,0 +1,48 @@
+"""Calls and usage rows for tests."""
+
+import contextlib
+import secrets
+import sqlite3
+import time
+
+from msgspec.structs import replace
+
+from jan_api.call import Call
+from jan_api.events import Usage
+from jan_api.telemetry.row import row_of
+from jan_api.telemetry.usage_file import usage_path
+from jan_api.telemetry.usage_writer import UsageWriter
+
+
+def finished_call(**changes):
+    call = Call("POST", "/chat/completions")
+    call.is_model_call, call.key_name, call.attempts = True, "laptop", 1
+    call.model_asked, call.model_used, call.model_label = "coder", "up/qwen", "up/qwen"
+    call.usage, call.first_token_seconds, call.duration_seconds = Usage(100, 20, 60), 0.25, 1.5
+    call.started_at -= call.duration_seconds
+    for name, value in changes.items():
+        setattr(call, name, value)
+    return call
+
+
+def row(**changes):
+    return replace(
+        row_of(finished_call(), 1.5), **{"id": secrets.token_hex(), "ended_at": time.time()} | changes
+    )
+
+
+def store(data_dir, *batches):
+    with contextlib.closing(UsageWriter(usage_path(data_dir))) as writer:
+        for rows in batches:
+            writer.write(rows)
+
+
+def stored(data_dir):
+    """The rows of the usage log, as someone with their own SQL would read them."""
+    address = f"{usage_path(data_dir).as_uri()}?mode=ro"
+    try:
+        with contextlib.closing(sqlite3.connect(address, uri=True)) as db:
+            db.row_factory = sqlite3.Row
+            return [dict(found) for found in db.execute("SELECT * FROM calls ORDER BY ended_at")]
+    except sqlite3.OperationalError:
+        return []

@@ -1,0 +1,114 @@
+import contextlib
+import sqlite3
+import stat
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jan_api.telemetry import usage_reader
+from jan_api.telemetry.usage_file import DAY, HOUR, KEPT_DAYS, MINUTE, open_for_reading, usage_path
+from tests.telemetry.samples import row, store, stored
+
+MIDNIGHT = int(time.time()) // DAY * DAY
+# Times crowd round the ends of minutes, hours and days, where the running totals meet.
+moments = st.builds(
+    lambda days, hours, minutes, seconds: MIDNIGHT - days * DAY + hours * HOUR + minutes * MINUTE + seconds,
+    st.integers(1, 3),
+    st.integers(-1, 1),
+    st.integers(-1, 1),
+    st.sampled_from([-0.5, 0, 0.5, 30]),
+)
+rows = st.builds(
+    lambda at, key, model, tokens: row(ended_at=at, key_name=key, model_used=model, input_tokens=tokens),
+    moments,
+    st.sampled_from(["laptop", "ci", "", "007"]),
+    st.sampled_from(["a", "b'; --", "12"]),
+    st.integers(0, 999),
+)
+NAME_OF = {
+    "key": lambda one: one.key_name,
+    "model": lambda one: one.model_used,
+    "day": lambda one: time.strftime("%Y-%m-%d", time.gmtime(one.ended_at)),
+}
+
+
+def reading(data_dir):
+    return contextlib.closing(open_for_reading(usage_path(data_dir), patience=1))
+
+
+@settings(max_examples=40)
+@given(st.lists(st.lists(rows, max_size=20), max_size=3), moments)
+def test_a_report_equals_the_sum_of_its_calls(batches, since):
+    counted = [one for batch in batches for one in batch if one.ended_at >= since]
+    with tempfile.TemporaryDirectory() as folder:
+        store(Path(folder), *batches)
+        with reading(Path(folder)) as db:
+            for by, name_of in NAME_OF.items():
+                report, tokens = usage_reader.report(db, since, by), Counter()
+                for one in counted:
+                    tokens[name_of(one)] += one.input_tokens
+                assert {group.name: group.input_tokens for group in report.groups} == dict(tokens)
+                assert report.total.requests == len(counted)
+
+
+@pytest.mark.parametrize("step", [MINUTE, HOUR, 4 * HOUR, DAY])
+def test_a_series_has_no_gaps(tmp_path, step):
+    start = MIDNIGHT - 5 * DAY
+    store(tmp_path, [row(ended_at=start + offset) for offset in (-1, 0, step - 1, 2 * step)])
+    with reading(tmp_path) as db:
+        series = usage_reader.series(db, start, step, 4)
+    assert [((one.name - start) / step, one.requests) for one in series] == [(0, 2), (1, 0), (2, 1), (3, 0)]
+
+
+def test_failures_and_cancelled_calls_are_counted_apart_and_leave_the_times_alone(tmp_path):
+    answered = [row(first_token_ms=100, duration_ms=1000), row(first_token_ms=None, duration_ms=2000)]
+    store(tmp_path, [*answered, row(status=502, duration_ms=1), row(status=499, duration_ms=1)])
+    with reading(tmp_path) as db:
+        total = usage_reader.report(db, 0, "key").total
+        assert [one.status for one in usage_reader.latest(db, 9, failed=True)] == [502]
+    assert (total.requests, total.errors, total.cancelled) == (4, 1, 1)
+    assert (total.mean_first_token_ms, total.mean_duration_ms) == (100, 1500)
+
+
+def test_a_mistyped_model_gets_no_line_of_its_own(tmp_path):
+    store(tmp_path, [row(model_asked=name, model_used="", attempts=0, status=404) for name in "abc"])
+    with reading(tmp_path) as db:
+        assert [(one.name, one.requests) for one in usage_reader.report(db, 0, "model").groups] == [("", 3)]
+
+
+def test_a_large_batch_is_stored_whole(tmp_path):
+    batch = [row(ended_at=MIDNIGHT + index) for index in range(601)]
+    store(tmp_path, batch)
+    assert [one["id"] for one in stored(tmp_path)] == [one.id for one in batch]
+
+
+def test_old_rows_expire_with_their_totals(tmp_path):
+    cutoff = MIDNIGHT - KEPT_DAYS * DAY
+    store(tmp_path, [row(ended_at=cutoff - 1), row(id="kept", ended_at=cutoff + DAY)])
+    store(tmp_path, [])
+    assert [one["id"] for one in stored(tmp_path)] == ["kept"]
+    with reading(tmp_path) as db:
+        assert [usage_reader.report(db, 0, by).total.requests for by in NAME_OF] == [1, 1, 1]
+
+
+def test_the_file_is_private_whatever_its_folder_is_called(tmp_path):
+    folder = tmp_path / "my data?#%20"
+    store(folder, [row()])
+    assert stat.S_IMODE(usage_path(folder).stat().st_mode) == 0o600
+    with reading(folder) as db:
+        assert len(usage_reader.latest(db, 9)) == 1
+
+
+def test_a_newer_format_is_refused_and_left_alone(tmp_path):
+    with contextlib.closing(sqlite3.connect(usage_path(tmp_path))) as db:
+        db.execute("PRAGMA user_version = 2")
+    before = usage_path(tmp_path).read_bytes()
+    for use in (lambda: store(tmp_path, [row()]), lambda: reading(tmp_path)):
+        with pytest.raises(sqlite3.DatabaseError, match="newer jan-api"):
+            use()
+    assert usage_path(tmp_path).read_bytes() == before
