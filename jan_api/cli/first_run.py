@@ -21,7 +21,7 @@ from jan_api.errors import ConfigError
 
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _STARTER_NOTICE = f"""\
-No config, Jan model or running model server was found, so this serves {STARTER_MODEL}.
+There is no config, and no model here is ready to run, so this serves {STARTER_MODEL}.
 It is tiny: enough to see the gateway work, too weak for real tasks. To choose a better model:
   scripts/run --model mlx-community/Qwen3-4B-4bit    a Hugging Face repo; fast on Apple silicon
   scripts/run --model ~/models/your-model.gguf       a GGUF file; needs llama-server

@@ -20,6 +20,8 @@ from jan_api.engines.processes import is_running
 _START_SECONDS = 60.0
 _UNLOAD_SECONDS = 20.0
 _NOTICE_SECONDS = 0.5
+# Time for the requests that waited for a model to reach it.
+_ARRIVAL_SECONDS = 1.0
 # As variables, because the flag for this has been renamed between builds.
 _NO_WEB_PAGE = {"LLAMA_ARG_WEBUI": "0", "LLAMA_ARG_UI": "0"}
 
@@ -51,6 +53,8 @@ class Router:
         self._known = {model.id: model for model in models}
         self._output = LlamaOutput()
         self._preset_lock = threading.Lock()
+        self._room_lock = threading.Lock()
+        self._wanted_at: dict[str, float] = {}
         program = replace(program, environment=program.environment | _NO_WEB_PAGE)
         preset = write_preset(folder, self._known.values())
         self._child = Child(program, ["--models-preset", str(preset)], "LLAMA_API_KEY", self._output.add)
@@ -66,7 +70,8 @@ class Router:
         return self._child.is_alive()
 
     def is_healthy(self) -> bool:
-        return self._child.is_healthy()
+        """A router that is slow to answer is usually busy, and a restart would end all its streams."""
+        return self.is_alive()
 
     def stop(self) -> None:
         self._child.stop()
@@ -78,7 +83,7 @@ class Router:
         if status.value != "unloaded" and not self._process_of(status):
             self._clear(name)
         if self._status(name).value == "unloaded":
-            self._child.ask("/models/load", {"model": name})
+            self._request_load(name, deadline_seconds)
         process = self._wait_for(name, deadline_seconds)
         props = self._child.ask(f"/props?model={quote(name, safe='')}")
         window = props.get("default_generation_settings", {}).get("n_ctx")
@@ -97,12 +102,48 @@ class Router:
             if self._statuses("?reload=1").get(name, _Status()).preset == before:
                 raise RouterOutdated("llama-server has to restart to learn of it")
 
+    def _request_load(self, name: str, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        with self._room_lock:
+            while not self._make_room():
+                if time.monotonic() > deadline:
+                    raise EngineFailure(
+                        "every loaded model stayed busy; raise --models-max in the engine's args"
+                    )
+                time.sleep(4 * POLL_SECONDS)
+            if self._status(name).value == "unloaded":
+                self._child.ask("/models/load", {"model": name})
+
+    def _make_room(self) -> bool:
+        """When full, the router unloads the model that was asked longest ago, even in mid-answer."""
+        limit = self._child.ask("/props").get("max_instances")
+        running = {name: status for name, status in self._statuses().items() if status.value != "unloaded"}
+        if not limit or len(running) < limit:
+            return True
+        idle = [name for name, status in running.items() if not self._is_busy(name, status)]
+        if 0 < len(idle) < len(running):
+            self._clear(idle[0])
+        return bool(idle)
+
+    def _is_busy(self, name: str, status: _Status) -> bool:
+        if status.value == "sleeping" or not self._process_of(status):
+            return False
+        if status.value != "loaded" or time.monotonic() < self._wanted_at.get(name, 0) + _ARRIVAL_SECONDS:
+            return True
+        try:
+            slots = self._child.ask(f"/slots?model={quote(name, safe='')}&autoload=false")
+        except EngineFailure:
+            # It answers only between two batches of a prompt, unless it was told not to at all.
+            return "--no-slots" not in status.args
+        return any(slot["is_processing"] for slot in slots)
+
     def _wait_for(self, name: str, seconds: float) -> psutil.Process:
         """The router can say `loading` or `loaded` of a child that has died, so look at the process too."""
         deadline = time.monotonic() + seconds
         status = self._status(name)
         port, process = status.port, self._process_of(status)
         while process and is_running(process):
+            self._wanted_at[name] = time.monotonic()
             if self._status(name).value in ("loaded", "sleeping"):
                 return process
             if time.monotonic() > deadline:
@@ -126,7 +167,8 @@ class Router:
         # it, but leaves a request to stop that the next child obeys. So spend one child on that request.
         self.unload(name)
         if self._becomes_unloaded(name, _UNLOAD_SECONDS):
-            self._child.ask("/models/load", {"model": name})
+            with contextlib.suppress(EngineFailure):
+                self._child.ask("/models/load", {"model": name})
             if not self._kill(name):
                 self.unload(name)
                 self._becomes_unloaded(name, _UNLOAD_SECONDS)
@@ -174,7 +216,7 @@ class LoadedModel:
         return self._router.is_alive() and is_running(self._process)
 
     def is_healthy(self) -> bool:
-        return self._router.is_healthy()
+        return self.is_alive()
 
     def stop(self) -> None:
         if self.is_alive():

@@ -6,7 +6,7 @@ import time
 from jan_api.engines.child import LOAD_SECONDS, Child
 from jan_api.engines.download import PROGRESS_LINE
 from jan_api.engines.mlx_models import files_of, read_context_window
-from jan_api.engines.mlx_server import KEY_VARIABLE
+from jan_api.engines.mlx_server import FAILURE_LINE, KEY_VARIABLE
 from jan_api.engines.plan import EngineFailure, ModelSpec, Program
 
 log = logging.getLogger("jan_api")
@@ -14,7 +14,7 @@ log = logging.getLogger("jan_api")
 
 class MlxServer:
     def __init__(self, program: Program, model: ModelSpec, deadline_seconds: float = LOAD_SECONDS) -> None:
-        self._last_line = ""
+        self._reason = self._last_line = ""
         self._progressed_at = time.monotonic()
         self._child = Child(program, ["--model", model.location], KEY_VARIABLE, self._hear)
 
@@ -24,7 +24,8 @@ class MlxServer:
         if not self._child.wait_until_healthy(is_overdue):
             if is_overdue():
                 raise EngineFailure(f"it had not loaded after {deadline_seconds:g} s")
-            raise EngineFailure(self._last_line[:500] or self._child.ending())
+            ending = f"{self._child.ending()}. {self._last_line}"
+            raise EngineFailure((self._reason or ending)[:500])
         self.endpoint = self._child.endpoint(model.id)
         files = files_of(model.location)
         self.context_window = read_context_window(files) if files else None
@@ -34,6 +35,8 @@ class MlxServer:
         if line.startswith(PROGRESS_LINE):
             self._progressed_at = time.monotonic()
             log.info("%s", line)
+        elif line.startswith(FAILURE_LINE):
+            self._reason = line.removeprefix(FAILURE_LINE)
         else:
             self._last_line = line
 

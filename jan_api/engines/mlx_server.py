@@ -17,6 +17,7 @@ from jan_api.engines.mlx_models import is_repo, read_context_window
 from jan_api.engines.plan import EngineFailure
 
 KEY_VARIABLE = "MLX_API_KEY"
+FAILURE_LINE = "Cannot serve: "
 
 
 def main() -> None:
@@ -69,8 +70,8 @@ def _guard_requests(handler: Any, key: str, loaded: threading.Event) -> None:
 
 
 def _give_up(reason: str) -> NoReturn:
-    """The last line of output is what the gateway shows."""
-    print(" ".join(reason.split()), flush=True)
+    """One write, on a line of its own, since other threads are still printing."""
+    sys.stderr.write(f"\n{FAILURE_LINE}{' '.join(reason.split())}\n")
     os._exit(1)
 
 

@@ -23,7 +23,8 @@ class Running(Protocol):
     def is_alive(self) -> bool:
         """Asked several times a second, so it must not wait."""
 
-    def is_healthy(self) -> bool: ...
+    def is_healthy(self) -> bool:
+        """Asked before it is handed out, and after a request to it has failed."""
 
     def stop(self) -> None: ...
 
@@ -51,7 +52,7 @@ class Supervised(Generic[R]):
     def ensure(self) -> R:
         """Waits for a start. One that has just failed is not repeated: its reason is raised again."""
         with self._lock:
-            if self._running and not (self._running.is_alive() and self._running.is_healthy()):
+            if self._running and not self._running.is_healthy():
                 self._drop(self._running)
             if self._running is None:
                 if self._condition.state == "failed" and time.monotonic() < self._retry_at:

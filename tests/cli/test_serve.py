@@ -7,6 +7,7 @@ import requests
 
 from tests.engines import scripted_router
 from tests.engines.files import write_gguf
+from tests.engines.processes import running
 from tests.support.processes import free_port
 from tests.support.tables import table
 from tests.support.waiting import wait_until
@@ -17,10 +18,6 @@ def engine(tmp_path):
     for name in ("good", "corrupt"):
         write_gguf(tmp_path / f"{name}.gguf")
     return table("engines.llamacpp", models_dir=tmp_path, command=scripted_router.install(tmp_path))
-
-
-def running(gateway, mark):
-    return [child for child in gateway.children() if mark in " ".join(child.cmdline())]
 
 
 def test_options_win_over_the_config_also_after_a_reload(start_gateway, upstream, tmp_path):

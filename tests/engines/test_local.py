@@ -1,6 +1,5 @@
 """Workers, the real keeper process and a scripted router. A sleeping process plays gunicorn's master."""
 
-import contextlib
 import subprocess
 import tempfile
 import threading
@@ -19,6 +18,7 @@ from jan_api.engines.plan import EngineFailure
 from jan_api.errors import GatewayError, UpstreamError
 from tests.engines import scripted_router
 from tests.engines.files import write_gguf
+from tests.engines.processes import marked
 from tests.support.processes import is_running
 from tests.support.waiting import wait_until
 
@@ -42,12 +42,7 @@ class Rig:
         return self.workers[-1]
 
     def processes(self, mark=""):
-        found = []
-        for process in set(psutil.Process().children(recursive=True)) - self._earlier:
-            with contextlib.suppress(psutil.Error):
-                if is_running(process) and mark in " ".join(process.cmdline()):
-                    found.append(process)
-        return found
+        return marked(set(psutil.Process().children(recursive=True)) - self._earlier, mark)
 
 
 @pytest.fixture

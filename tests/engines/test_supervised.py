@@ -26,7 +26,7 @@ def test_failed_starts_are_repeated_ever_more_slowly(monkeypatch):
 def test_a_second_crash_soon_after_the_first_waits_longer(caplog):
     def start():
         parts = {"endpoint": None, "context_window": None, "stop": lambda: None}
-        return SimpleNamespace(is_alive=lambda: False, **parts)
+        return SimpleNamespace(is_healthy=lambda: False, **parts)
 
     engine = supervised.Supervised("engine", start, revive=True)
     for _ in range(3):

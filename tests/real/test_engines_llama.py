@@ -1,0 +1,169 @@
+"""A real llama-server, as an engine that the gateway manages."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+import requests
+
+from tests.engines.files import write_jan_model
+from tests.engines.processes import running
+from tests.support import kit
+from tests.support.gateway import HI
+from tests.support.processes import is_running
+from tests.support.tables import table
+from tests.support.waiting import wait_until
+
+ARGS = ["--ctx-size", "2048", "--threads", "1"]
+
+
+def answers(gateway, model="smol"):
+    reply = gateway.chat(model, max_tokens=4, temperature=0)
+    return reply.ok and reply.json()["choices"][0]["message"]["content"]
+
+
+def windows(gateway):
+    return {model["id"]: model["context_window"] for model in gateway.get("/models").json()["data"]}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name in ("smol", "minilm", "rerank"):
+        (folder / f"{name}.gguf").symlink_to(kit.gguf(name))
+    with kit.gguf("smol").open("rb") as whole:
+        (folder / "cut.gguf").write_bytes(whole.read(3_000_000))
+    (folder / "page.gguf").write_text("<html>Sign in to download</html>")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def config(folder):
+    return table("engines.llamacpp", models_dir=folder, command=kit.llama_server(), args=ARGS)
+
+
+@pytest.fixture(scope="module")
+def gateway(start_module_gateway, config):
+    return start_module_gateway(config + table("groups.safe", members=["cut", "smol"]), args=["--workers", 2])
+
+
+def test_chat_embeddings_and_reranking_need_no_settings(gateway):
+    before = windows(gateway)
+    assert gateway.anthropic().messages.create(model="smol", messages=HI, max_tokens=4).content[0].text
+    assert len(gateway.openai().embeddings.create(model="minilm", input="cat").data[0].embedding) == 384
+    question = {"model": "rerank", "query": "What is a kitten?", "documents": ["Tax law.", "A young cat."]}
+    assert gateway.post("/rerank", question).json()["results"][0]["index"] == 1
+    assert windows(gateway) == before
+    assert (before["smol"], before["minilm"]) == (2048, 512)
+    assert len(running(gateway, "--models-preset")) == len(running(gateway, "--alias smol")) == 1
+
+
+def test_neither_the_router_nor_its_child_answers_without_the_key(gateway):
+    assert answers(gateway)
+    for process in running(gateway, "--models-preset") + running(gateway, "--alias smol"):
+        command = process.cmdline()
+        url = f"http://127.0.0.1:{command[command.index('--port') + 1]}/v1/chat/completions"
+        assert requests.post(url, json={"model": "smol", "messages": HI}, timeout=30).status_code == 401
+
+
+def test_a_client_cannot_name_a_file_or_a_repo(gateway):
+    for model in (str(kit.gguf("smol")), "../smol", "ggml-org/models"):
+        assert gateway.chat(model).status_code == 404
+
+
+@pytest.mark.parametrize(("model", "reason"), [("cut", "corrupted or incomplete"), ("page", "invalid magic")])
+def test_a_corrupt_file_gives_the_engines_reason(gateway, model, reason):
+    for _ in range(3):
+        reply = gateway.chat(model)
+        assert (reply.status_code, reason in reply.text) == (502, True), reply.text
+    assert answers(gateway, "group/safe")
+
+
+def test_a_model_killed_mid_stream_ends_it_with_an_error_and_comes_back(gateway):
+    # The router misses some of its children's exits, so one round would prove little.
+    for _ in range(5):
+        options = {"max_tokens": 1500, "extra_body": {"ignore_eos": True}}
+        stream = gateway.openai().chat.completions.create(model="smol", messages=HI, stream=True, **options)
+        next(stream)
+        [child] = running(gateway, "--alias smol")
+        child.kill()
+        with pytest.raises(openai.APIError):
+            list(stream)
+        wait_until(lambda: answers(gateway), "the model to come back", 60)
+
+
+def test_a_killed_router_is_restarted_and_its_children_do_not_linger(gateway):
+    assert answers(gateway)
+    [router], [child] = running(gateway, "--models-preset"), running(gateway, "--alias smol")
+    router.kill()
+    wait_until(lambda: running(gateway, "--models-preset") not in ([], [router]), "a new router")
+    assert not is_running(child)
+    assert answers(gateway)
+
+
+def test_a_file_added_later_is_served_whatever_its_name(gateway, folder):
+    name = "C# [v2], beta:q8"
+    (folder / f"{name}.gguf").symlink_to(kit.gguf("smol"))
+    wait_until(lambda: answers(gateway, name), "the new model", 60)
+
+
+def test_models_take_turns_when_there_is_room_for_only_one(start_gateway, tmp_path):
+    for name in "abc":
+        (tmp_path / f"{name}.gguf").symlink_to(kit.gguf("smol"))
+    args = [*ARGS, "--models-max", "1"]
+    gateway = start_gateway(
+        table("engines.llamacpp", models_dir=tmp_path, command=kit.llama_server(), args=args)
+    )
+    with ThreadPoolExecutor(3) as pool:
+        replies = list(pool.map(lambda name: gateway.chat(name, max_tokens=60, ignore_eos=True), "abc"))
+    assert [reply.json().get("usage", {}).get("completion_tokens") for reply in replies] == [60] * 3
+    assert len(running(gateway, "--alias")) == 1
+
+
+def test_a_killed_gateway_leaves_no_engine(start_gateway):
+    path = {"PATH": f"{kit.llama_server().parent}:/usr/bin:/bin"}
+    gateway = start_gateway(args=["--model", kit.gguf("smol")], env=path)
+    assert answers(gateway)
+    assert running(gateway, "--alias smol")
+    for worker in psutil.Process(gateway.pid).children():
+        worker.suspend()
+    gateway.stop(signal.SIGKILL)
+    wait_until(lambda: not running(gateway, "llama-server"), "the engines to end with no help from a worker")
+    gateway.kill()
+
+
+def test_jans_model_runs_on_jans_server_with_its_settings_and_the_folder_is_only_read(
+    start_gateway, tmp_path
+):
+    template = "{# Mine; #}{% for m in messages %}\\n{{ m.content }}{% endfor %}"
+    settings = (
+        f'ctx_size: 1024\nparallel: 2\nflash_attn: off\ncont_batching: true\nchat_template: "{template}"'
+    )
+    write_jan_model(tmp_path, "janhq/nano", settings, weights=kit.gguf("smol"))
+    write_jan_model(tmp_path, "broken", "ctx_size: [")
+    backend = tmp_path / "llamacpp/backends/b9222/cpu/build/bin"
+    backend.mkdir(parents=True)
+    (backend / "llama-server").symlink_to(kit.llama_server())
+
+    def contents():
+        return {path: path.lstat().st_mtime_ns for path in tmp_path.rglob("*")}
+
+    before = contents()
+    gateway = start_gateway(env={"JAN_DATA_FOLDER": str(tmp_path), "PATH": str(tmp_path)})
+    assert windows(gateway) == {"janhq/nano": 512}
+    assert gateway.chat("janhq/nano", max_tokens=1).json()["usage"]["prompt_tokens"] < 5
+    assert windows(gateway) == {"janhq/nano": 512}
+    assert "broken/model.yml" in gateway.log
+    assert contents() == before
+
+
+def test_check_finds_the_damage_and_a_wrong_flag(home, config):
+    (home.path / "config.toml").write_text(config)
+    result = home.cli("check", "--config", "config.toml")
+    assert result.returncode == 1
+    for words in ("cut short", "not a GGUF file", "no tool support", "2,048 tokens is too small"):
+        assert words in result.stdout
+    (home.path / "config.toml").write_text(config.replace("--threads", "--treads"))
+    assert "invalid argument: --treads" in home.cli("check", "--config", "config.toml").stdout
