@@ -1,8 +1,9 @@
 """Scripted models: GGUF files that the real llama-server runs, with its real template, parser and cache.
 
 A puppet gives answer N once the prompt holds N tool results, and the last answer from then on. A cue
-overrides that: if the last message holds its text, it gives the cue's answer. The chat template picks
-the answer, by the token that ends the prompt. The model is only a table from each token to the next.
+overrides that: from a message that holds its text until the next cue, it gives that cue's answer. The
+chat template picks the answer, by the token that ends the prompt. The model itself is only a table
+from each token to the next.
 """
 
 import json

@@ -1,0 +1,137 @@
+"""`jan-api launch`."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, urlsplit
+
+import click
+
+from jan_api.cli.address_options import at_address, host_option, port_option
+from jan_api.cli.agents import AGENTS, KEY_VARIABLE, Connection
+from jan_api.cli.options import config_option
+from jan_api.config.source import ConfigSource
+
+if TYPE_CHECKING:
+    from jan_api.cli.running import RunningGateway
+
+
+@click.command("launch")
+@click.argument("name", type=click.Choice(list(AGENTS), case_sensitive=False))
+@click.argument("args", nargs=-1, metavar="[-- ARGS]")
+@click.option("--model", metavar="MODEL", help="Default: the first that `jan-api models` lists.")
+@click.option("--opus", metavar="MODEL", help="Claude Code's strongest tier. Default: --model.")
+@click.option("--sonnet", metavar="MODEL", help="Claude Code's middle tier. Default: --model.")
+@click.option("--haiku", metavar="MODEL", help="Claude Code's tier for small jobs. Default: --model.")
+@click.option("--print", "show", is_flag=True, help="Print the settings as shell commands instead.")
+@config_option
+@host_option
+@port_option
+def command(
+    name: str,
+    args: tuple[str, ...],
+    model: str | None,
+    show: bool,
+    source: ConfigSource,
+    host: str | None,
+    port: int | None,
+    **tiers: str | None,
+) -> None:
+    """Start Claude Code, Codex or pi against the gateway. ARGS go to the agent.
+
+    The agent gets a key for models alone: one derived from the operator's, or the client key in
+    $JAN_API_CLIENT_KEY.
+    """
+    from jan_api.cli.agent_keys import choose_key, secret_variables, supplied_key
+    from jan_api.cli.running import RunningGateway
+
+    agent = AGENTS[name]
+    if name != "claude" and any(tiers.values()):
+        raise click.UsageError(f"--opus, --sonnet and --haiku are for claude; give {name} a --model.")
+    if not show and not shutil.which(name):
+        raise click.ClickException(f"`{name}` is not on PATH. Install it: npm install -g {agent.package}")
+    gateway = RunningGateway(at_address(source, host, port))
+    key = choose_key(gateway)
+    settings = agent.configure(_connect(gateway, key, model, tiers))
+    defaults = {
+        variable: value for variable, value in settings.defaults.items() if variable not in os.environ
+    }
+    env = defaults | settings.env | _bypass_proxy(gateway.url) | {agent.key_variable: key}
+    hidden = (secret_variables(gateway.config) | {*agent.conflicts}) & os.environ.keys() - env.keys()
+    line = [name, *settings.args, *args]
+    if show:
+        _print(line, env, hidden, by_name=agent.key_variable if supplied_key() else None)
+    else:
+        _become(line, env, hidden)
+
+
+def _connect(
+    gateway: "RunningGateway", key: str, model: str | None, tiers: dict[str, str | None]
+) -> Connection:
+    model = model or tiers["opus"] or tiers["sonnet"] or _first_model(gateway, key)
+    for other in filter(None, tiers.values()):
+        _describe(gateway, key, other)
+    entry = _describe(gateway, key, model)
+    if entry["owned_by"] == "llama.cpp":
+        # llama.cpp settles the window as it loads a model. A count makes it load, and generates nothing.
+        with contextlib.suppress(click.ClickException):
+            body = {"model": model, "messages": [{"role": "user", "content": "Hi"}]}
+            gateway.ask("POST", "/messages/count_tokens", key=key, body=body)
+        entry = _describe(gateway, key, model)
+    if not entry["context_window"]:
+        click.echo(
+            f"The context window of {model} is unknown, so the agent will guess when to compact. "
+            "Set `context_window` in the config's [models] table.",
+            err=True,
+        )
+    chosen = {tier: tiers[tier] or model for tier in ("opus", "sonnet", "haiku")}
+    prefix = gateway.config.server.prefix
+    return Connection(gateway.url, prefix, model, chosen, entry["context_window"], entry["max_output_tokens"])
+
+
+def _first_model(gateway: "RunningGateway", key: str) -> str:
+    entries = gateway.ask("GET", "/models", key=key)["data"]
+    models: list[str] = [entry["id"] for entry in entries if not entry.get("embedding")]
+    if not models:
+        raise click.ClickException("The gateway lists no chat model. Run `jan-api check` to see why.")
+    if len(models) > 1:
+        click.echo(f"Using {models[0]}. Choose another of `jan-api models` with --model.", err=True)
+    return models[0]
+
+
+def _describe(gateway: "RunningGateway", key: str, model: str) -> Any:
+    return gateway.ask("GET", f"/models/{quote(model, safe='', errors='replace')}", key=key)
+
+
+def _bypass_proxy(url: str) -> dict[str, str]:
+    """The agents honour proxy variables even for loopback, which would show a proxy the key and prompts."""
+    if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):
+        return {}
+    hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    if hosts != "*":
+        hosts = ",".join(filter(None, (hosts, urlsplit(url).hostname)))
+    return {"no_proxy": hosts, "NO_PROXY": hosts}
+
+
+def _print(line: list[str], env: dict[str, str], hidden: set[str], by_name: str | None) -> None:
+    """`by_name` is the variable for a client key, which stays off the screen."""
+    if hidden:
+        click.echo(shlex.join(["unset", *sorted(hidden)]))
+    for name, value in env.items():
+        shown = f'"${KEY_VARIABLE}"' if name == by_name else shlex.quote(value)
+        click.echo(f"export {name}={shown}")
+    click.echo(shlex.join(line))
+
+
+def _become(line: list[str], env: dict[str, str], hidden: set[str]) -> None:
+    """The agent replaces this process, so it has the terminal, the signals and the exit code to itself."""
+    inherited = {name: value for name, value in os.environ.items() if name not in hidden}
+    # Python ignores this signal, and the agent would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        os.execvpe(line[0], line, inherited | env)
+    except OSError as error:
+        raise click.ClickException(f"`{line[0]}` could not be started: {error.strerror}.") from None
