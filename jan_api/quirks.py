@@ -4,8 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-# Each is a superset of the repairs in "plain". "structure" keeps only types and properties.
-SchemaStyle = Literal["plain", "grammar", "llama.cpp", "gemini", "structure"]
+# Each adds to the repairs of "plain". "flat" has no union at the root. "closed" is the subset that
+# Anthropic can enforce. "structure" keeps only types and properties.
+SchemaStyle = Literal["plain", "flat", "closed", "grammar", "llama.cpp", "gemini", "structure"]
 
 
 class Quirks(Struct, frozen=True, kw_only=True):
@@ -18,6 +19,7 @@ class Quirks(Struct, frozen=True, kw_only=True):
     user_after_tool: bool = True
     prefill: Literal["plain", "flagged", "none"] = "plain"
     reasoning: Literal["replay", "require", "drop"] = "replay"
+    reasoning_field: Literal["reasoning_content", "reasoning"] = "reasoning_content"
     call_id_pattern: str = r".+"
     signs_calls: bool = False
     vision: bool = True

@@ -43,6 +43,9 @@ def data_of(frame: bytes) -> bytes:
     """Empty for a comment, or any other frame with no data."""
     if frame[:6] == b"data: " and 10 not in frame:
         return frame[6:]
+    name, _, rest = frame.partition(b"\n")
+    if name[:6] == b"event:" and rest[:6] == b"data: " and 10 not in rest:
+        return rest[6:]
     lines = frame.removeprefix(codecs.BOM_UTF8).split(b"\n")
     return b"\n".join([line[5:].removeprefix(b" ") for line in lines if line[:5] == b"data:"])
 

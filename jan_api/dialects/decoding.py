@@ -1,16 +1,23 @@
 """What the readers and relays of upstream answers have in common."""
 
-from typing import Generic, TypeVar
+import re
+from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
 from jan_api.conversation import Json
 from jan_api.errors import UpstreamError
 from jan_api.events import Output, Usage
+from jan_api.sse import data_of
 from jan_api.wire import decode, encode, new_id
 
 T = TypeVar("T")
+DONE = b"[DONE]"
 _OBJECT = msgspec.json.Decoder(Json)
+_CHARACTERS_PER_TOKEN = 3.8
+# The escaped halves of a surrogate pair, one ending a string and the other opening one.
+_FIRST_HALF = re.compile(rb'\\\\|(\\ud[89ab][0-9a-f]{2})(?=")', re.IGNORECASE)
+_SECOND_HALF = re.compile(rb'(?<=[^\\]")(?=\\ud[c-f][0-9a-f]{2})', re.IGNORECASE)
 
 
 class Decoder(Generic[T]):
@@ -18,6 +25,9 @@ class Decoder(Generic[T]):
 
     Items pile up in `items` until the caller takes them.
     """
+
+    # Parses the data of a frame, or a whole answer, into what `read` and `read_whole` take.
+    shape: ClassVar["msgspec.json.Decoder[Any]"]
 
     def __init__(self) -> None:
         self.items: list[T] = []
@@ -30,13 +40,39 @@ class Decoder(Generic[T]):
         self.usage: Usage | None = None
         # Stands in for the output tokens when the upstream reports none.
         self.pieces = 0
+        self._half = b""
 
     def feed(self, frames: list[bytes]) -> None:
-        raise NotImplementedError
+        decode_frame, read = self.shape.decode, self.read
+        for frame in frames:
+            if self.is_done or not (data := data_of(frame)):
+                continue
+            try:
+                parsed = decode_frame(data)
+            except (ValueError, RecursionError):
+                self._read_odd(data)
+            else:
+                read(parsed, data)
 
     def feed_whole(self, body: bytes) -> None:
         """Takes an answer that was not streamed."""
+        self.read_whole(parse(self.shape, body), body)
+        self.has_output = self.is_complete = True
+
+    def read(self, parsed: Any, data: bytes, /) -> None:
+        raise malformed()
+
+    def read_whole(self, parsed: Any, body: bytes, /) -> None:
         raise NotImplementedError
+
+    def end_stream(self) -> None:
+        self.is_done = True
+        self.is_complete = self.has_output
+
+    def note_output(self, text: str) -> None:
+        """A short piece is one token; some upstreams send a whole call, or a whole answer, as one piece."""
+        self.has_output = True
+        self.pieces += 1 if len(text) < 16 else round(estimate_tokens(text))
 
     def finish(self) -> None:
         """Called once, and only for a complete answer."""
@@ -44,6 +80,19 @@ class Decoder(Generic[T]):
     def replayable(self) -> list[Output]:
         """The calls and signed reasoning, which the upstream may want back with the calls' results."""
         return []
+
+    def _read_odd(self, data: bytes) -> None:
+        if data.strip() == DONE:
+            self.end_stream()
+        elif not data.isspace():
+            data = self._join_halves(data)
+            self.read(parse(self.shape, data), data)
+
+    def _join_halves(self, data: bytes) -> bytes:
+        """An upstream in JavaScript may cut an emoji in two; the first half waits for the second."""
+        data = _SECOND_HALF.sub(lambda _: self._half, data)
+        self._half = b"".join(_FIRST_HALF.findall(data))[-6:]
+        return _FIRST_HALF.sub(lambda match: b"" if match[1] else match[0], data)
 
 
 class ReportedError(Exception):
@@ -63,6 +112,12 @@ class CallIds:
         claimed = wanted if wanted and wanted not in self._taken else new_id("call_")
         self._taken.add(claimed)
         return claimed
+
+
+def estimate_tokens(text: str) -> float:
+    """Beyond ASCII, a tokenizer needs about one token for each character."""
+    wide = 0 if text.isascii() else len(text.encode()) - len(text)
+    return len(text) / _CHARACTERS_PER_TOKEN + wide * 0.4
 
 
 def malformed() -> UpstreamError:

@@ -27,7 +27,7 @@ class Sequencer:
         self._queue: deque[Part] = deque()
         # The kind of text that can go straight out, if any.
         self._live: type | None = None
-        self._blank = ""
+        self._blanks: list[tuple[type, str]] = []
 
     def text(self, kind: type[Text] | type[Reasoning], piece: str) -> None:
         if self._live is kind:
@@ -39,9 +39,9 @@ class Sequencer:
         if last is None or type(last.block) is not kind or last.seal:
             # Templates put line breaks between calls, and those are no block of their own.
             if last and isinstance(last.block, ToolCall) and piece.isspace():
-                self._blank = piece
+                self._blanks.append((kind, piece))
                 return
-            piece, self._blank = self._blank + piece, ""
+            piece = "".join(blank for its_kind, blank in self._blanks if its_kind is kind) + piece
             last = self.open(kind(""))
         self.write(last, piece)
 
@@ -58,7 +58,7 @@ class Sequencer:
         queue = self._queue
         part = Part(block)
         queue.append(part)
-        self._blank = ""
+        self._blanks.clear()
         if len(queue) == 1:
             self._begin(part)
         while len(queue) > 1 and _can_end(queue[0]):
@@ -76,7 +76,7 @@ class Sequencer:
             first = self._queue[0]
             # A call with no parameters often has no arguments at all, which is not JSON.
             is_whole = not cut_off or len(self._queue) > 1
-            if is_whole and isinstance(first.block, ToolCall) and not "".join(first.pieces).strip():
+            if is_whole and isinstance(first.block, ToolCall) and not first.pieces:
                 self.write(first, "{}")
             self._end_first()
 

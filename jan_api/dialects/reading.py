@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Literal
 
-from jan_api.conversation import Content, Json, Media, OutputFormat, Text, Tool
+from jan_api.conversation import Content, Json, Media, Opaque, OutputFormat, Text, Tool
 from jan_api.errors import FieldError
 from jan_api.wire import Fields, read_value, take, take_each
 
 MAX_TOOLS_BYTES = 4 * 2**20
-_SAMPLING = {
+SAMPLING = {
     "temperature": float,
     "top_p": float,
     "top_k": int,
@@ -54,7 +54,19 @@ def read_function(function: Json, schema_field: str, source: Json) -> Tool:
 
 
 def read_sampling(body: Json) -> Json:
-    return {name: take(body, name, kind) for name, kind in _SAMPLING.items() if body.get(name) is not None}
+    return {name: take(body, name, kind) for name, kind in SAMPLING.items() if body.get(name) is not None}
+
+
+def read_limit(body: Json, name: str) -> int | None:
+    limit: int | None = take(body, name, int, None)
+    if limit is not None and limit < 0:
+        raise FieldError(name, "must not be negative")
+    return limit
+
+
+def read_unknown(kind: str, part: Json) -> Opaque:
+    """A part of a type that we do not know can still be translated if it is text."""
+    return Opaque(kind, part, part["text"] if type(part.get("text")) is str else None)
 
 
 def read_content(parent: Json, name: str, read_part: Callable[[Json], Content]) -> list[Content]:

@@ -4,19 +4,22 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from jan_api.conversation import DialectName, Json, Prompt, Thinking
+from jan_api.dialects.reading import SAMPLING
+from jan_api.dialects.unread import unread_fields
 from jan_api.dialects.writing import untranslatable
 from jan_api.gateway.dialects import UPSTREAM_DIALECTS
 from jan_api.gateway.inquiry import Inquiry
 from jan_api.quirks import Quirks
 from jan_api.repairs.prompt import repair
+from jan_api.wire import Fields
 
 _NULL = Raw(b"null")
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_HISTORY_FIELDS = {"chat": ("messages",), "messages": ("system", "messages")}
 _TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 _THINKING_FIELDS = ("thinking", "reasoning_effort", "chat_template_kwargs")
 _OWN_FIELDS = ("max_turns", "assistant_id")
-_SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "seed", "frequency_penalty", "presence_penalty")
-_PROMPT_DEFAULTS = (*_LIMIT_FIELDS, *_SAMPLING_FIELDS, "stop", "stop_sequences", "reasoning_effort")
+_PROMPT_DEFAULTS = (*_LIMIT_FIELDS, *SAMPLING, "stop", "stop_sequences", "reasoning_effort")
 
 
 class Outgoing(Struct):
@@ -33,57 +36,86 @@ def write_conversation(
     if prompt.untranslatable and not native:
         raise untranslatable(f"`{prompt.untranslatable[0]}`")
     repaired = repair(_fill_in(prompt, defaults) if defaults else prompt, quirks, dialect)
-    fitted, codec = repaired.prompt, UPSTREAM_DIALECTS[dialect]
+    fitted = repaired.prompt
     if native and inquiry.prompt:
-        body = _edit(inquiry, inquiry.prompt, fitted, quirks)
+        body = _edit(inquiry.fields, inquiry.prompt, fitted, quirks)
     else:
-        body = codec.write_history(fitted, quirks) | codec.write_settings(fitted, quirks)
-        body |= codec.write_tools(fitted) if fitted.tools else {}
+        body = _translate(fitted, dialect, quirks)
     if fitted.max_tokens is not None:
         body[quirks.limit_field] = fitted.max_tokens
-    extra = {name: value for name, value in defaults.items() if name not in _PROMPT_DEFAULTS}
-    outgoing = _finish(body, extra, quirks)
-    outgoing.names = repaired.names
-    outgoing.dropped += repaired.left_out
-    if not native:
-        sent = outgoing.body.keys() | {old for old, _ in quirks.renamed} | set(outgoing.dropped)
-        outgoing.dropped += [name for name in prompt.sampling if name not in sent]
-        if prompt.thinking and sent.isdisjoint(_THINKING_FIELDS):
-            outgoing.dropped.append("reasoning")
-    return outgoing
+    _add_missing(body, {name: value for name, value in defaults.items() if name not in _PROMPT_DEFAULTS})
+    lost = [] if native else unread_fields(inquiry.dialect, inquiry.fields)
+    lost += [name for name in prompt.sampling if name not in body]
+    if (
+        prompt.thinking
+        and (not native or quirks.thinking == "none")
+        and body.keys().isdisjoint(_THINKING_FIELDS)
+    ):
+        lost.append("reasoning")
+    return Outgoing(body, repaired.names, [*_fit_fields(body, quirks), *repaired.left_out, *lost])
 
 
 def write_plain(inquiry: Inquiry, quirks: Quirks, defaults: Json) -> Outgoing:
-    return _finish(dict(inquiry.fields), defaults, quirks)
-
-
-def _edit(inquiry: Inquiry, original: Prompt, fitted: Prompt, quirks: Quirks) -> Json:
-    codec = UPSTREAM_DIALECTS[inquiry.dialect]
     body: Json = dict(inquiry.fields)
-    for name in (*_OWN_FIELDS, *_LIMIT_FIELDS, *(() if fitted.tools else _TOOL_FIELDS)):
+    _add_missing(body, defaults)
+    return Outgoing(body, dropped=_fit_fields(body, quirks))
+
+
+def _translate(fitted: Prompt, dialect: DialectName, quirks: Quirks) -> Json:
+    codec = UPSTREAM_DIALECTS[dialect]
+    body = codec.write_history(fitted, quirks) | codec.write_settings(fitted, quirks)
+    return body | codec.write_tools(fitted) if fitted.tools else body
+
+
+def _edit(fields: Fields, original: Prompt, fitted: Prompt, quirks: Quirks) -> Json:
+    """The client's own fields, less those that the repairs have made stale, plus their replacements."""
+    codec = UPSTREAM_DIALECTS[original.dialect]
+    stale = [*_OWN_FIELDS, *_LIMIT_FIELDS]
+    fresh: Json = {}
+    needs_flag = quirks.prefill == "flagged" and original.messages[-1].role == "assistant"
+    if needs_flag or fitted.messages != original.messages:
+        stale += _HISTORY_FIELDS[original.dialect]
+        fresh |= codec.write_history(fitted, quirks)
+    if not fitted.tools:
+        stale += _TOOL_FIELDS
+    elif (fitted.tools, fitted.tool_choice) != (original.tools, original.tool_choice):
+        stale += ["tools", "tool_choice"] if original.tool_choice else ["tools"]
+        fresh |= codec.write_tools(fitted)
+    stale_settings, settings = _changed_settings(original, fitted, quirks)
+    body: Json = dict(fields)
+    for name in stale + stale_settings:
         body.pop(name, None)
-    if fitted.messages != original.messages or (
-        quirks.prefill == "flagged" and fitted.messages[-1].role == "assistant"
-    ):
-        body |= codec.write_history(fitted, quirks)
-    if fitted.tools and (fitted.tools, fitted.tool_choice) != (original.tools, original.tool_choice):
-        body |= codec.write_tools(fitted)
+    _add_missing(body, fresh | codec.write_settings(settings, quirks))
+    return body
+
+
+def _changed_settings(original: Prompt, fitted: Prompt, quirks: Quirks) -> tuple[list[str], Prompt]:
+    """The client's fields that have to go, and a prompt with only the settings that have to be written."""
+    stale: list[str] = []
+    settings = replace(fitted, output_format=None, thinking=None if original.thinking else fitted.thinking)
     if fitted.output_format != original.output_format:
-        body.pop("response_format", None)
-    added = Prompt(
-        fitted.dialect,
-        fitted.messages,
-        max_tokens=fitted.max_tokens,
-        tool_choice=fitted.tool_choice,
-        sampling={name: value for name, value in fitted.sampling.items() if name not in original.sampling},
-        stop=[] if original.stop else fitted.stop,
-        thinking=None if original.thinking else fitted.thinking,
-        output_format=None if fitted.output_format == original.output_format else fitted.output_format,
-    )
-    if original.thinking and original.thinking.effort != "none" and inquiry.dialect == "messages":
+        stale.append("response_format")
+        settings.output_format = fitted.output_format
+    if original.thinking and _refuses_thinking(original.thinking, fitted, quirks):
+        stale += ["thinking", "reasoning_effort", "output_config"]
+        settings.thinking = original.thinking
+        if original.dialect == "messages":
+            settings.output_format = fitted.output_format
+    if original.dialect == "messages" and original.thinking and original.thinking.effort != "none":
         # A default must not make the request one that the API refuses.
-        added.sampling = {}
-    return body | codec.write_settings(added, quirks)
+        settings.sampling = {}
+    return stale, settings
+
+
+def _refuses_thinking(thinking: Thinking, fitted: Prompt, quirks: Quirks) -> bool:
+    if quirks.thinking == "none":
+        return True
+    if fitted.dialect != "messages" or thinking.effort == "none":
+        return False
+    is_clamped = fitted.max_tokens == quirks.max_output_tokens
+    if is_clamped and thinking.budget and thinking.budget >= (fitted.max_tokens or 0):
+        return True
+    return quirks.thinking == "budget" and (thinking.budget is None or bool(thinking.effort))
 
 
 def _fill_in(prompt: Prompt, defaults: Json) -> Prompt:
@@ -93,22 +125,26 @@ def _fill_in(prompt: Prompt, defaults: Json) -> Prompt:
     effort = defaults.get("reasoning_effort")
     return replace(
         prompt,
-        sampling={name: defaults[name] for name in _SAMPLING_FIELDS if name in defaults} | prompt.sampling,
+        sampling={name: defaults[name] for name in SAMPLING if name in defaults} | prompt.sampling,
         max_tokens=limit if prompt.max_tokens is None else prompt.max_tokens,
         stop=prompt.stop or ([stop] if isinstance(stop, str) else stop),
         thinking=prompt.thinking or (Thinking(effort) if effort else None),
     )
 
 
-def _finish(body: Json, defaults: Json, quirks: Quirks) -> Outgoing:
-    for name, value in defaults.items():
-        if isinstance(body.get(name), dict) and isinstance(value, dict):
-            body[name] = value | body[name]
-        elif body.get(name, _NULL) == _NULL:
+def _add_missing(body: Json, fields: Json) -> None:
+    """Null counts as missing."""
+    for name, value in fields.items():
+        known = body.get(name, _NULL)
+        if type(known) is dict and type(value) is dict:
+            body[name] = value | known
+        elif known == _NULL:
             body[name] = value
-    if body.get("system", "") is None:
-        del body["system"]
+
+
+def _fit_fields(body: Json, quirks: Quirks) -> list[str]:
+    """Renames and drops as the provider needs, and gives the names of what was dropped."""
     for old, new in quirks.renamed:
         if old in body:
             body[new] = body.pop(old)
-    return Outgoing(body, dropped=[name for name in quirks.dropped if body.pop(name, None) is not None])
+    return [name for name in quirks.dropped if body.pop(name, _NULL) != _NULL]

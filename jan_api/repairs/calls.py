@@ -49,7 +49,10 @@ def fit_calls(messages: list[Message], quirks: Quirks) -> list[Message]:
 def _fit_call(call: ToolCall, call_id: str, quirks: Quirks, *, is_first: bool) -> ToolCall:
     # llama-server fails every later turn over one cut-off call in the history.
     arguments = call.arguments if is_json_object(call.arguments) else "{}"
-    signature = call.signature or (_UNSIGNED if quirks.signs_calls and is_first else "")
+    if quirks.signs_calls:
+        signature = call.signature or (_UNSIGNED if is_first else "")
+    else:
+        signature = "" if quirks.reasoning == "drop" else call.signature
     return ToolCall(call_id, fit_name(call.name), arguments, signature, call.source)
 
 

@@ -1,7 +1,6 @@
 """Fits each block of a history to what the upstream can read."""
 
 import base64
-import binascii
 from typing import cast
 
 from msgspec.structs import replace
@@ -79,9 +78,11 @@ class ContentRepair:
         if self._quirks.reasoning == "drop":
             return False
         if self._is_chat:
-            return bool(block.text) or block.issuer == "details"
-        is_signed = bool(block.signature) or not self._quirks.is_anthropic
-        return block.issuer in ("anthropic", "redacted") and is_signed
+            return bool(block.text or block.issuer == "details" or (self._native and block.signature))
+        if block.issuer in ("anthropic", "redacted"):
+            return bool(block.signature) or not self._quirks.is_anthropic
+        # Any other server may be a proxy for Anthropic, which refuses thinking that it did not sign.
+        return bool(block.text) and (self._quirks.is_local or self._quirks.reasoning == "require")
 
     def _fit_media(self, media: Media, is_asked: bool) -> Block:
         if (
@@ -110,12 +111,12 @@ def _is_plain(message: Message) -> bool:
 def _decode_text(media: Media) -> str:
     try:
         return base64.b64decode(media.data).decode(errors="replace")
-    except (binascii.Error, ValueError):
+    except ValueError:
         return ""
 
 
 def lift_media(messages: list[Message]) -> list[Message]:
-    """Chat takes only text in a tool's result, so its media follows in a user message."""
+    """For an upstream that reads only text in a tool's result, its media follows in a user message."""
     lifted: list[Message] = []
     for message in messages:
         lifted.append(message)
@@ -123,12 +124,14 @@ def lift_media(messages: list[Message]) -> list[Message]:
             continue
         results = cast(list[ToolResult], message.blocks)
         attached: list[Block] = []
-        for at, result in enumerate(results):
+        for result in results:
             if media := [part for part in result.content if type(part) is Media]:
                 attached += [Text(f"Attached to the result of tool call {result.call_id}:"), *media]
-                note = Text("[The attachment is in the next message.]")
-                content = [note if type(part) is Media else part for part in result.content]
-                results = [*results[:at], replace(result, content=content), *results[at + 1 :]]
         if attached:
-            lifted[-1:] = [Message("tool", [*results]), Message("user", attached)]
+            lifted[-1:] = [Message("tool", [*map(_without_media, results)]), Message("user", attached)]
     return lifted
+
+
+def _without_media(result: ToolResult) -> ToolResult:
+    note = Text("[The attachment is in the next message.]")
+    return replace(result, content=[note if type(part) is Media else part for part in result.content])

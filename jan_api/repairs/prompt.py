@@ -1,12 +1,14 @@
 """All repairs, in order. What needs none comes back equal to the original, and can be relayed as it came."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from jan_api.conversation import DialectName, Message, OutputFormat, Prompt, Text, count_system
 from jan_api.quirks import Quirks
 from jan_api.repairs.billing import remove_billing_line
 from jan_api.repairs.calls import fit_calls
 from jan_api.repairs.content import ContentRepair, lift_media
+from jan_api.repairs.schemas import repair_schema
 from jan_api.repairs.tools import fit_tools
 from jan_api.repairs.turns import alternate_roles, fit_ending, pair_results
 from jan_api.wire import encode
@@ -27,12 +29,17 @@ def repair(prompt: Prompt, quirks: Quirks, dialect: DialectName) -> Repaired:
     if (wanted := prompt.output_format) and not _enforces(wanted, quirks, dialect):
         messages = _ask_for_json(messages, wanted)
         fitted.output_format = OutputFormat() if quirks.output_format == "object" else None
+    elif wanted and wanted.schema and quirks.is_anthropic and dialect == "messages" and not native:
+        fitted.output_format = replace(wanted, schema=repair_schema(wanted.schema, "closed"))
     content = ContentRepair(quirks, dialect, native=native)
     messages = fit_calls(pair_results(content.fit(messages)), quirks)
-    if dialect == "chat":
+    if dialect == "chat" or quirks.is_local:
         messages = lift_media(messages)
     if not (quirks.free_turns and (native or dialect == "chat")):
         messages = alternate_roles(messages, quirks)
+    if dialect == "messages" and not native and count_system(messages) == len(messages):
+        # Chat can do with a system prompt alone; the Messages API cannot.
+        messages = [replace(message, role="user") for message in messages]
     fitted.messages = fit_ending(messages, quirks)
     fitted.max_tokens = prompt.max_tokens if prompt.max_tokens is not None else quirks.default_output_tokens
     if fitted.max_tokens and quirks.max_output_tokens:

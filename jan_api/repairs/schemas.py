@@ -2,29 +2,19 @@
 
 import re
 from typing import Any
-from urllib.parse import unquote
 
 from jan_api.conversation import Json
 from jan_api.errors import FieldError
 from jan_api.quirks import SchemaStyle
+from jan_api.repairs.references import References
+from jan_api.wire import encode
 
 MAX_DEPTH = 64
-_TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
+_TYPES = ("string", "number", "integer", "boolean", "array", "object", "null", "any")
 _MAPS = frozenset({"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"})
 _CHILDREN = frozenset(
-    {
-        "items",
-        "prefixItems",
-        "anyOf",
-        "oneOf",
-        "allOf",
-        "not",
-        "if",
-        "then",
-        "else",
-        "contains",
-        "propertyNames",
-    }
+    {"items", "prefixItems", "contains", "propertyNames"}
+    | {"anyOf", "oneOf", "allOf", "not", "if", "then", "else"}
 )
 # These take a plain true or false everywhere.
 _SWITCHES = frozenset(
@@ -35,61 +25,80 @@ _BOUNDS = ("minLength", "maxLength", "minItems", "maxItems")
 _LARGEST_GRAMMAR_BOUND = 1999
 _GRAMMAR_BREAKING_FORMATS = ("date", "time", "date-time")
 # Class escapes, lookarounds, lazy or long repeats, and anchors in the middle.
-_GRAMMAR_BREAKING = re.compile(r"\\[^.()|{}*+?\[\]]|\(\?[^:]|[*+?}]\?|\d{3}\s*[,}]|(?<!\[)\^|\$")
+_GRAMMAR_BREAKING = re.compile(r"\\(?![.()|{}*+?\[\]])|\(\?[^:]|[*+?}]\?|\d{3}\s*[,}]|(?<!\[)\^|\$")
 
 _STRUCTURE_KEYWORDS = frozenset({"type", "description", "properties", "required", "items", "enum", "anyOf"})
 _GEMINI_KEYWORDS = _STRUCTURE_KEYWORDS | {
     *("title", "nullable", "default", "format", "pattern", "minimum", "maximum"),
     *("minProperties", "maxProperties", *_BOUNDS),
 }
-# Bounds the growth of a schema whose references are written out.
-_MAX_INLINED_REFERENCES = 200
+_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
+
+_ROOT_COMBINERS = frozenset({"anyOf", "oneOf", "allOf", "$ref"})
+# What Anthropic's structured output refuses, and the formats that it takes.
+_UNENFORCEABLE = (
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", *_BOUNDS),
+    *("pattern", "uniqueItems", "minProperties", "maxProperties", "propertyNames"),
+)
+_ENFORCEABLE_FORMATS = (
+    *_GRAMMAR_BREAKING_FORMATS,
+    "duration",
+    "email",
+    "hostname",
+    "uri",
+    "ipv4",
+    "ipv6",
+    "uuid",
+)
 
 
 def repair_schema(schema: Json, style: SchemaStyle) -> Json:
     """The repaired copy of a tool's parameters."""
     root = schema if schema.keys() & {"type", "$ref"} else {"type": "object", **schema}
+    if style == "flat" and root.keys() & _ROOT_COMBINERS:
+        root = References(root).flatten_root()
     return _Repair(root, style).node(root, 0, ())
 
 
 class _Repair:
     def __init__(self, root: Json, style: SchemaStyle) -> None:
-        self._root = root
+        self._references = References(root)
         self._style = style
         self._kept = {"gemini": _GEMINI_KEYWORDS, "structure": _STRUCTURE_KEYWORDS}.get(style)
-        self._inlined = 0
 
-    def node(self, original: Json, depth: int, references: tuple[str, ...]) -> Json:
+    def node(self, original: Json, depth: int, enclosing: tuple[str, ...]) -> Json:
         if depth > MAX_DEPTH:
             raise FieldError("tools", f"has a schema that is nested over {MAX_DEPTH} levels deep; flatten it")
         node = dict(original)
         if self._kept:
-            node, references = self._simplify(node, references)
-            node = {name: value for name, value in node.items() if name in self._kept}
+            node, enclosing = self._references.inline(node, enclosing)
+            node = self._simplify(node, self._kept)
+        elif self._style in ("grammar", "llama.cpp"):
+            self._fit_grammar(node)
+        elif self._style == "closed":
+            _close(node)
         for name, value in node.items():
             if name in _MAPS and type(value) is dict:
-                node[name] = {key: self._child(child, depth, references) for key, child in value.items()}
+                node[name] = {key: self._child(child, depth, enclosing) for key, child in value.items()}
             elif name in _CHILDREN and type(value) is list:
-                node[name] = [self._child(child, depth, references) for child in value]
+                node[name] = [self._child(child, depth, enclosing) for child in value]
             elif name in _CHILDREN or (name in _SWITCHES and type(value) is not bool):
-                node[name] = self._child(value, depth, references)
+                node[name] = self._child(value, depth, enclosing)
         self._complete(node, depth)
-        if self._style in ("grammar", "llama.cpp"):
-            self._fit_grammar(node)
         return node
 
-    def _child(self, child: Any, depth: int, references: tuple[str, ...]) -> Any:
+    def _child(self, child: Any, depth: int, enclosing: tuple[str, ...]) -> Any:
         if type(child) is str and child.lower() in _TYPES:
             child = {"type": child.lower()}
-        elif child is True and self._style != "plain":
+        elif child is True and self._style not in ("plain", "flat"):
             child = {}
-        return self.node(child, depth + 1, references) if type(child) is dict else child
+        return self.node(child, depth + 1, enclosing) if type(child) is dict else child
 
     def _complete(self, node: Json, depth: int) -> None:
-        if "description" in node and node.keys() <= {"description", "title"}:
-            node["type"] = "string"
         if node.get("type") == "any":
             del node["type"]
+        elif "description" in node and node.keys() <= {"description", "title"}:
+            node["type"] = "string"
         if node.get("type") == "object" and node.get("properties") is None:
             node["properties"] = {}
             if depth and self._style == "llama.cpp":
@@ -98,75 +107,70 @@ class _Repair:
 
     def _fit_grammar(self, node: Json) -> None:
         if node.get("format") in _GRAMMAR_BREAKING_FORMATS:
-            _move_to_description(node, "format")
+            _drop_hint(node, "format")
         if type(node.get("pattern")) is str and not _compiles_to_grammar(node["pattern"]):
-            _move_to_description(node, "pattern")
+            _drop_hint(node, "pattern")
         for name in _BOUNDS:
             if type(node.get(name)) in (int, float) and node[name] > _LARGEST_GRAMMAR_BOUND:
                 del node[name]
-        if "$ref" in node and self._resolve(node["$ref"]) is None:
+        if "$ref" in node and self._references.resolve(node["$ref"]) is None:
             del node["$ref"]
 
-    def _simplify(self, node: Json, references: tuple[str, ...]) -> tuple[Json, tuple[str, ...]]:
-        """Says with basic keywords what the others meant, before those are dropped."""
-        while "$ref" in node or type(node.get("allOf")) is list:
-            parts = node.pop("allOf", None)
-            parts = [part for part in parts if type(part) is dict] if type(parts) is list else []
-            if (target := self._resolve(reference := node.pop("$ref", None))) is not None:
-                self._inlined += 1
-                is_endless = reference in references or self._inlined > _MAX_INLINED_REFERENCES
-                parts.append({"type": "object"} if is_endless else target)
-                references = (*references, reference)
-            node = _merge([*parts, node])
+    def _simplify(self, node: Json, kept: frozenset[str]) -> Json:
+        """Says with basic keywords what the others meant, and drops those."""
         if "const" in node:
             node["enum"] = [node["const"]]
         if "oneOf" in node:
             node["anyOf"] = node["oneOf"]
         if self._style == "gemini":
             _fit_gemini(node)
-        return node, references
-
-    def _resolve(self, reference: object) -> Json | None:
-        if type(reference) is not str or not (reference == "#" or reference.startswith("#/")):
-            return None
-        found: Any = self._root
-        for step in unquote(reference).split("/")[1:]:
-            if type(found) is list:
-                found = {str(at): item for at, item in enumerate(found)}
-            found = found.get(step.replace("~1", "/").replace("~0", "~")) if type(found) is dict else None
-        return found if type(found) is dict else None
-
-
-def _merge(parts: list[Json]) -> Json:
-    merged = {name: value for part in parts for name, value in part.items()}
-    properties = [part["properties"] for part in parts if type(part.get("properties")) is dict]
-    required = [part["required"] for part in parts if type(part.get("required")) is list]
-    if properties:
-        merged["properties"] = {name: child for group in properties for name, child in group.items()}
-    if required:
-        merged["required"] = list(dict.fromkeys(str(name) for group in required for name in group))
-    return merged
+        return {name: value for name, value in node.items() if name in kept}
 
 
 def _fit_gemini(node: Json) -> None:
     if type(types := node.get("type")) is list:
-        if "null" in types:
+        others = [name for name in node.pop("type") if name != "null"] or ["null"]
+        node |= {"type": others[0]} if len(others) == 1 else {"anyOf": [{"type": name} for name in others]}
+        if len(others) < len(types):
             node["nullable"] = True
-        types = [name for name in node.pop("type") if name != "null"]
-        node |= {"type": types[0]} if len(types) == 1 else {"anyOf": [{"type": name} for name in types]}
     if "format" in node and node["format"] not in ("enum", "date-time"):
-        _move_to_description(node, "format")
-    if type(node.get("enum")) is list and not all(type(value) is str for value in node["enum"]):
-        _move_to_description(node, "enum")
+        _drop_hint(node, "format")
+    if type(values := node.get("enum")) is list and not all(type(value) is str for value in values):
+        if "anyOf" not in node:
+            node.setdefault("type", _JSON_TYPES.get(type(values[0]), "object"))
+        _restate(node, "enum")
     if node.get("type") == "array":
         node.setdefault("items", {})
+    if type(node.get("required")) is list:
+        defined = node["properties"] if type(node.get("properties")) is dict else {}
+        node["required"] = [name for name in node["required"] if type(name) is str and name in defined]
+
+
+def _close(node: Json) -> None:
+    if "oneOf" in node:
+        node["anyOf"] = node.pop("oneOf")
+    if "format" in node and node["format"] not in _ENFORCEABLE_FORMATS:
+        _restate(node, "format")
+    for name in _UNENFORCEABLE:
+        if name in node:
+            _restate(node, name)
+    if node.get("type") == "object" or "properties" in node:
+        node.setdefault("additionalProperties", False)
 
 
 def _compiles_to_grammar(pattern: str) -> bool:
     return pattern.startswith("^") and pattern.endswith("$") and not _GRAMMAR_BREAKING.search(pattern[1:-1])
 
 
-def _move_to_description(node: Json, keyword: str) -> None:
+def _drop_hint(node: Json, keyword: str) -> None:
+    """Worth a mention in a description that is there anyway."""
+    if "description" in node:
+        _restate(node, keyword)
+    else:
+        del node[keyword]
+
+
+def _restate(node: Json, keyword: str) -> None:
     value = node.pop(keyword)
-    if type(node.get("description")) is str:
-        node["description"] += f" ({keyword}: {value})"
+    rule = f"({keyword}: {value if type(value) is str else encode(value).decode()})"
+    node["description"] = f"{node['description']} {rule}" if node.get("description") else rule

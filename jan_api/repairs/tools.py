@@ -13,6 +13,7 @@ from jan_api.repairs.schemas import repair_schema
 
 _MAX_NAME = 64
 _GOOD_NAME = re.compile(rf"[A-Za-z0-9_-]{{1,{_MAX_NAME}}}")
+_TOOL_SEARCH = re.compile(r"tools?[_-]?search|search[_-]?tools?", re.IGNORECASE)
 
 
 def fit_name(name: str) -> str:
@@ -26,13 +27,11 @@ def fit_name(name: str) -> str:
 def fit_tools(prompt: Prompt, quirks: Quirks, *, native: bool) -> tuple[Prompt, dict[str, str], list[str]]:
     """The prompt; the original of each changed name; and the hosted tools that were left out."""
     tools, choice = prompt.tools, prompt.tool_choice
-    left_out = [] if native else [tool.hosted for tool in tools if tool.hosted]
+    left_out = [] if native and not quirks.is_local else [tool.hosted for tool in tools if tool.hosted]
     if left_out:
-        if len(left_out) == len(tools) or (
-            choice and any(it.hosted and it.name == choice.name for it in tools)
-        ):
-            raise _hosted_only(left_out[0])
         tools = tuple(tool for tool in tools if not tool.hosted)
+        if not tools or (choice and any(it.hosted and it.name == choice.name for it in prompt.tools)):
+            raise _hosted_only(left_out[0])
     keeps_deferred = native and quirks.is_anthropic
     if not keeps_deferred and any(tool.deferred for tool in tools):
         tools = _load_deferred(tools, prompt)
@@ -46,7 +45,7 @@ def fit_tools(prompt: Prompt, quirks: Quirks, *, native: bool) -> tuple[Prompt, 
     if choice and choice.mode == "none" and not quirks.named_tool_choice:
         # These engines ignore the choice, and would answer with a call's markup as text.
         tools = ()
-    tools, names = _repair(tools, quirks.schemas, keeps_deferred)
+    tools, names = _repair(tools, quirks.schemas, keeps_deferred, quirks.is_anthropic and not native)
     return replace(prompt, tools=tools, tool_choice=choice), names, left_out
 
 
@@ -59,8 +58,7 @@ def _hosted_only(kind: str) -> UpstreamError:
 
 def _load_deferred(tools: tuple[Tool, ...], prompt: Prompt) -> tuple[Tool, ...]:
     """A deferred tool is hidden until the history names it, if the client has a search that can do so."""
-    has_search = any(not tool.deferred and "search" in tool.name.lower() for tool in tools)
-    if not has_search:
+    if not any(_TOOL_SEARCH.search(tool.name) and not (tool.deferred or tool.hosted) for tool in tools):
         return tools
     named = _named_in(prompt.messages) | {prompt.tool_choice.name if prompt.tool_choice else ""}
     return tuple(tool for tool in tools if not tool.deferred or tool.name in named)
@@ -78,13 +76,15 @@ def _named_in(messages: list[Message]) -> set[str]:
 
 @lru_cache(maxsize=16)
 def _repair(
-    tools: tuple[Tool, ...], style: SchemaStyle, keeps_deferred: bool
+    tools: tuple[Tool, ...], style: SchemaStyle, keeps_deferred: bool, closes_strict: bool
 ) -> tuple[tuple[Tool, ...], dict[str, str]]:
     """Cached, since an agent sends the same tools every turn. Sound tools come back as the same objects."""
     repaired, names = [], {}
     for tool in tools:
         if not tool.hosted:
             name, schema = fit_name(tool.name), repair_schema(tool.schema, style)
+            if tool.strict and closes_strict:
+                schema = repair_schema(schema, "closed")
             if name != tool.name:
                 names[name] = tool.name
             deferred = tool.deferred and keeps_deferred

@@ -4,7 +4,17 @@ from collections import defaultdict, deque
 
 from msgspec.structs import replace
 
-from jan_api.conversation import SYSTEM_ROLES, Block, Message, Text, ToolCall, ToolResult, count_system
+from jan_api.conversation import (
+    SYSTEM_ROLES,
+    Block,
+    Message,
+    Reasoning,
+    Role,
+    Text,
+    ToolCall,
+    ToolResult,
+    count_system,
+)
 from jan_api.quirks import Quirks
 
 _NO_RESULT = "ERROR: this call was interrupted, and has no result."
@@ -60,10 +70,9 @@ def alternate_roles(messages: list[Message], quirks: Quirks) -> list[Message]:
     leading = count_system(messages)
     runs: list[list[Message]] = []
     for at, message in enumerate(messages):
-        if message.role in SYSTEM_ROLES:
-            role = "system" if at < leading else "user"
-            if message.role != role:
-                message = Message("system" if at < leading else "user", message.blocks)
+        role: Role = "system" if at < leading else "user"
+        if message.role in SYSTEM_ROLES and message.role != role:
+            message = Message(role, message.blocks)
         if runs and runs[-1][-1].role == message.role and _speaker(runs[-1][-1]) == _speaker(message):
             runs[-1].append(message)
             continue
@@ -85,6 +94,7 @@ def _join(run: list[Message]) -> Message:
 def fit_ending(messages: list[Message], quirks: Quirks) -> list[Message]:
     if len(messages) < 2 or messages[-1].role != "assistant":
         return messages
-    if all(isinstance(block, Text) and not block.text.strip() for block in messages[-1].blocks):
+    said = [block for block in messages[-1].blocks if not isinstance(block, Reasoning)]
+    if all(isinstance(block, Text) and not block.text.strip() for block in said):
         return messages[:-1]
     return [*messages, Message("user", [Text(_GO_ON)])] if quirks.prefill == "none" else messages

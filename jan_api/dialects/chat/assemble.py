@@ -3,8 +3,7 @@
 from typing import Any
 
 from jan_api.conversation import Json
-from jan_api.dialects.chat.shapes import DONE
-from jan_api.dialects.decoding import parse_object
+from jan_api.dialects.decoding import DONE, parse_object
 from jan_api.sse import data_of
 
 _STREAMED = frozenset({"content", "reasoning_content", "reasoning", "refusal", "arguments", "text"})

@@ -1,5 +1,7 @@
 """Finds the call that a `tool_calls` delta belongs to. Upstreams omit, repeat and reuse its fields."""
 
+from msgspec.structs import replace
+
 from jan_api.conversation import ToolCall
 from jan_api.dialects.chat.shapes import CallDelta, Function, signature_of
 from jan_api.dialects.decoding import CallIds
@@ -16,10 +18,15 @@ class Slot:
         self.call: ToolCall | None = None
         self.position = 0
 
+    def is_whole(self) -> bool:
+        """The test of the last piece spares parsing a long argument again for each new one."""
+        return bool(self.pieces) and "}" in self.pieces[-1] and is_json_object("".join(self.pieces))
+
 
 class CallTracker:
     def __init__(self, ids: CallIds) -> None:
-        self.calls: list[ToolCall] = []
+        # Those whose call has opened, in order.
+        self.slots: list[Slot] = []
         self._ids = ids
         self._by_index: dict[int, Slot] = {}
         self._by_id: dict[str, Slot] = {}
@@ -45,10 +52,25 @@ class CallTracker:
             slot.call.signature = slot.signature
         elif function.name:
             slot.call = ToolCall(self._ids.claim(slot.wire_id), function.name, signature=slot.signature)
-            slot.position = len(self.calls)
-            self.calls.append(slot.call)
+            slot.position = len(self.slots)
+            self.slots.append(slot)
             return slot, True, "".join(slot.pieces)
         return slot, False, arguments
+
+    def extend(self, delta: CallDelta) -> bool:
+        """Takes the delta only if it is nothing but more arguments, under the right index."""
+        slot, function = self._last, delta.function
+        if not (slot and slot.call and function and isinstance(function.arguments, str)):
+            return False
+        if delta.id is not None or function.name is not None or delta.extra_content:
+            return False
+        if delta.index != slot.position or self._by_index.get(slot.position) is not slot:
+            return False
+        slot.pieces.append(function.arguments)
+        return True
+
+    def calls(self) -> list[ToolCall]:
+        return [replace(slot.call, arguments="".join(slot.pieces)) for slot in self.slots if slot.call]
 
     def _find(self, delta: CallDelta, name: str | None, arguments: str) -> Slot | None:
         if delta.index is not None:
@@ -57,10 +79,14 @@ class CallTracker:
             slot = self._by_id.get(delta.id) if delta.id else self._last
         if slot is None:
             return None
-        if delta.id and slot.wire_id and delta.id != slot.wire_id and (name or not arguments):
-            return self._by_id.get(delta.id)
+        # Some upstreams give every call one index, and others give every fragment an id of its own.
+        has_other_id = delta.id and slot.wire_id and delta.id != slot.wire_id
+        if has_other_id and delta.id in self._by_id:
+            return self._by_id[delta.id]
+        if has_other_id and (name or (not arguments and (not slot.pieces or slot.is_whole()))):
+            return None
         if name and slot.call:
-            starts_again = arguments.lstrip().startswith("{") and is_json_object("".join(slot.pieces))
+            starts_again = arguments.lstrip().startswith("{") and slot.is_whole()
             if starts_again or name != slot.call.name:
                 return None
         return slot

@@ -3,16 +3,17 @@
 from jan_api.conversation import Json, Reasoning, Text
 from jan_api.dialects.chat.calls import CallTracker, Slot
 from jan_api.dialects.chat.reasoning import join_details, text_of
-from jan_api.dialects.chat.shapes import CHUNK, DONE, FAILED_REASONS, STOP_REASONS, CallDelta, Said
+from jan_api.dialects.chat.shapes import CHUNK, STOP_REASONS, CallDelta, Chunk, Said
 from jan_api.dialects.chat.think_tags import ThinkTags
-from jan_api.dialects.decoding import CallIds, ReportedError, malformed, parse
+from jan_api.dialects.decoding import CallIds, malformed
 from jan_api.dialects.ordering import Part
 from jan_api.dialects.translating import EventReader
-from jan_api.sse import data_of
 from jan_api.wire import encode
 
 
 class ChatReader(EventReader):
+    shape = CHUNK
+
     def __init__(self, ids: CallIds, names: dict[str, str], estimate: int) -> None:
         super().__init__(ids, names, estimate)
         self._tracker = CallTracker(ids)
@@ -20,44 +21,30 @@ class ChatReader(EventReader):
         self._tags = ThinkTags()
         self._details: list[Json] = []
 
-    def feed(self, frames: list[bytes]) -> None:
-        for frame in frames:
-            data = data_of(frame)
-            if data == DONE:
-                self.is_done = True
-                self.is_complete = self.has_output
-                return
-            if data:
-                self._read(data)
-
-    def feed_whole(self, body: bytes) -> None:
-        self._read(body)
-        if not self.has_output:
-            raise malformed()
-        self.is_complete = True
-
-    def finish(self) -> None:
-        self._end_prose()
-        super().finish()
-
-    def _read(self, data: bytes) -> None:
-        chunk = parse(CHUNK, data)
-        if chunk.error:
-            raise ReportedError(data)
+    def read(self, chunk: Chunk, data: bytes) -> None:
+        choice = chunk.choices[0] if chunk.choices else None
         if chunk.usage:
             self.usage = chunk.usage.read() or self.usage
-        if not chunk.choices:
+        if chunk.error or (choice and choice.finish_reason):
+            chunk.raise_if_failed(data)
+        if choice is None:
             return
-        choice = chunk.choices[0]
         if said := choice.delta or choice.message:
             self._read_said(said, whole=choice.delta is None)
         if choice.finish_reason:
-            if choice.finish_reason in FAILED_REASONS:
-                raise ReportedError(data)
             self.has_output = self.is_complete = True
             self.reason = STOP_REASONS.get(choice.finish_reason, "end")
             if self.reason == "end" and isinstance(choice.stop_reason, str):
                 self.reason, self.stop_sequence = "stop_sequence", choice.stop_reason
+
+    def read_whole(self, chunk: Chunk, body: bytes) -> None:
+        self.read(chunk, body)
+        if not self.has_output:
+            raise malformed()
+
+    def finish(self) -> None:
+        self._end_prose()
+        super().finish()
 
     def _read_said(self, said: Said, whole: bool) -> None:
         thought = said.reasoning_content or said.reasoning
@@ -65,17 +52,17 @@ class ChatReader(EventReader):
             self._details += said.reasoning_details
             thought = thought or text_of(said.reasoning_details)
         if thought:
-            self._say(Reasoning, thought)
+            self.say(Reasoning, thought)
         if content := said.content or said.refusal:
             if self._details:
                 self._seal_reasoning()
             if not isinstance(content, str):
                 self._read_parts(content)
             elif self._tags.is_over:
-                self._say(Text, content)
+                self.say(Text, content)
             else:
                 for kind, piece in self._tags.feed(content):
-                    self._say(kind, piece)
+                    self.say(kind, piece)
         if said.tool_calls:
             self._end_prose()
             for delta in said.tool_calls:
@@ -85,30 +72,25 @@ class ChatReader(EventReader):
         """Mistral's reasoning models answer in parts."""
         for part in parts:
             thinking = part.get("thinking")
-            if isinstance(thinking, list):
-                self._say(Reasoning, text_of([item for item in thinking if isinstance(item, dict)]))
+            items = [item for item in thinking if type(item) is dict] if type(thinking) is list else []
+            if thought := text_of(items):
+                self.say(Reasoning, thought)
             elif part.get("text"):
-                self._say(Text, str(part["text"]))
-
-    def _say(self, kind: type[Text] | type[Reasoning], piece: str) -> None:
-        self.has_output = True
-        self.pieces += 1
-        self.blocks.text(kind, piece)
+                self.say(Text, str(part["text"]))
 
     def _read_call(self, delta: CallDelta, whole: bool) -> None:
         slot, opens, arguments = self._tracker.add(delta, whole=whole)
         if slot.call is None:
             return
-        self.pieces += 1
         if opens:
             self._parts[slot] = self.open_call(slot.call)
         if arguments:
-            self.blocks.write(self._parts[slot], arguments)
+            self.add_arguments(self._parts[slot], arguments)
 
     def _end_prose(self) -> None:
         for kind, piece in self._tags.flush():
             if not piece.isspace() or self.is_complete:
-                self._say(kind, piece)
+                self.say(kind, piece)
         if self._details:
             self._seal_reasoning()
 

@@ -6,7 +6,6 @@ from jan_api.conversation import (
     Json,
     Media,
     Message,
-    Opaque,
     OutputFormat,
     Prompt,
     Role,
@@ -41,12 +40,14 @@ def read_request(fields: Fields) -> Prompt:
     if not messages:
         raise FieldError("messages", "must hold at least one message")
     take_object(body, "stream_options", lambda options: take(options, "include_usage", bool, None), None)
+    limit = take(body, "max_completion_tokens", int, take(body, "max_tokens", int, None))
     prompt = Prompt(
         "chat",
         _group_results(messages),
         tools=reading.read_tools(fields, _read_tool),
         parallel_tools=take(body, "parallel_tool_calls", bool, None),
-        max_tokens=take(body, "max_completion_tokens", int, take(body, "max_tokens", int, None)),
+        # llama.cpp and LM Studio taught clients to send -1 for no limit.
+        max_tokens=None if limit is None or limit < 0 else limit,
         stop=take_strings(body, "stop"),
         sampling=reading.read_sampling(body),
         untranslatable=[name for name in _CHAT_ONLY if body.get(name)],
@@ -57,7 +58,7 @@ def read_request(fields: Fields) -> Prompt:
         prompt.untranslatable.append("web_search_options")
     if effort := take(body, "reasoning_effort", str, None):
         prompt.thinking = Thinking(effort)
-    prompt.output_format = take_object(body, "response_format", _read_format, None)
+    take_object(body, "response_format", lambda spec: _read_format(spec, prompt), None)
     _read_tool_choice(body, prompt)
     return prompt
 
@@ -107,15 +108,14 @@ def _read_part(part: Json) -> Content:
         return take_object(part, "file", lambda file: reading.read_file(file, part))
     if kind == "input_audio":
         return Media("audio", source=part)
-    return Opaque(kind, part)
+    return reading.read_unknown(kind, part)
 
 
 def _read_call(call: Json) -> ToolCall:
     call_id = take(call, "id", str, "")
     if call.get("type") == "custom":
-        return ToolCall(
-            call_id, take_object(call, "custom", lambda it: take(it, "name", str)), "{}", "", call
-        )
+        name = take_object(call, "custom", lambda custom: take(custom, "name", str))
+        return ToolCall(call_id, name, encode({"input": call["custom"].get("input")}).decode(), source=call)
     name = take_object(call, "function", lambda function: take(function, "name", str))
     arguments = call["function"].get("arguments")
     if type(arguments) is not str:
@@ -124,7 +124,7 @@ def _read_call(call: Json) -> ToolCall:
 
 
 def _read_tool(tool: Json) -> list[Tool]:
-    kind = take(tool, "type", str, "function")
+    kind = take(tool, "type", str, "") or "function"
     if kind != "function":
         return [Tool(kind, "", {}, hosted=kind, source=tool)]
     return [take_object(tool, "function", lambda it: reading.read_function(it, "parameters", tool))]
@@ -146,8 +146,12 @@ def _read_named_choice(choice: Json) -> ToolChoice:
     return ToolChoice("named", take_object(choice, "function", lambda it: take(it, "name", str)))
 
 
-def _read_format(spec: Json) -> OutputFormat | None:
+def _read_format(spec: Json, prompt: Prompt) -> None:
     kind = take(spec, "type", str)
     if kind == "json_schema":
-        return take_object(spec, "json_schema", reading.read_named_schema, OutputFormat())
-    return None if kind == "text" else OutputFormat()
+        prompt.output_format = take_object(spec, kind, reading.read_named_schema, OutputFormat())
+    elif kind == "json_object":
+        # llama.cpp takes a schema here.
+        prompt.output_format = OutputFormat(take(spec, "schema", dict, None))
+    elif kind != "text":
+        prompt.untranslatable.append("response_format")

@@ -6,9 +6,9 @@ import msgspec
 from msgspec import Struct
 
 from jan_api.conversation import Json, ToolCall
+from jan_api.dialects.decoding import ReportedError
 from jan_api.events import StopReason, Usage
 
-DONE = b"[DONE]"
 DONE_FRAME = b"data: [DONE]\n\n"
 FINISH_REASONS: dict[StopReason, str] = {
     "stop_sequence": "stop",
@@ -52,6 +52,16 @@ class Said(Struct, gc=False):
     tool_calls: list[CallDelta] | None = None
     audio: Any = None
     function_call: Any = None
+
+    def pieces(self) -> list[object]:
+        """Whatever the model said here, in any field."""
+        prose = (
+            self.content,
+            self.refusal,
+            self.reasoning_content or self.reasoning or self.reasoning_details,
+        )
+        calls = [call.function.arguments or "{}" for call in self.tool_calls or () if call.function]
+        return [piece for piece in (*prose, *calls, self.function_call) if piece]
 
 
 class Choice(Struct, gc=False):
@@ -100,6 +110,10 @@ class Chunk(Struct, gc=False):
     choices: list[Choice] | None = None
     usage: WireUsage | None = None
     error: Any = None
+
+    def raise_if_failed(self, data: bytes) -> None:
+        if self.error or any(choice.finish_reason in FAILED_REASONS for choice in self.choices or ()):
+            raise ReportedError(data)
 
 
 CHUNK = msgspec.json.Decoder(Chunk)

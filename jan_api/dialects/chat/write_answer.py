@@ -28,6 +28,7 @@ class ChatWriter:
         }
         self._block: Output = Text("")
         self._thought: list[str] = []
+        self._has_text = False
         self._calls = 0
         self._details = 0
         # A delta's frame is these two around its JSON string.
@@ -64,7 +65,7 @@ class ChatWriter:
             elif isinstance(event, BlockEnd):
                 frames.append(self._end_block(event))
             elif isinstance(event, Start):
-                frames.append(self._chunk({"role": "assistant", "content": ""}))
+                frames.append(self._chunk({"role": "assistant", "content": None}))
             else:
                 frames.append(self._finish(event))
         return b"".join(frames)
@@ -81,6 +82,7 @@ class ChatWriter:
 
     def _start_block(self, block: Output) -> bytes:
         self._block, self._thought = block, []
+        self._has_text |= isinstance(block, Text)
         opening = b""
         delta: Json = {"content" if isinstance(block, Text) else "reasoning_content": ""}
         if isinstance(block, ToolCall):
@@ -102,7 +104,12 @@ class ChatWriter:
         return details
 
     def _finish(self, finish: Finish) -> bytes:
-        frames = self._chunk({}, FINISH_REASONS[finish.reason], **finish.extension)
+        # As in a whole reply, the content stays null only beside calls.
+        frames = self._chunk(
+            {} if self._has_text or self._calls else {"content": ""},
+            FINISH_REASONS[finish.reason],
+            **finish.extension,
+        )
         if wants_usage(self._fields):
             frames += data_frame(self._head | {"choices": [], "usage": write_usage(finish.usage)})
         return frames + DONE_FRAME

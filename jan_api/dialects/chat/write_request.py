@@ -26,6 +26,7 @@ from jan_api.wire import encode, present
 
 # Efforts that only some models know become the nearest one that all of them do.
 _COMMON_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
+_REWRITTEN = ("tool_calls", *REASONING_FIELDS)
 
 
 def write_history(prompt: Prompt, quirks: Quirks) -> Json:
@@ -79,31 +80,41 @@ def _write_assistant(message: Message, native: bool, quirks: Quirks) -> Json:
     thoughts: list[Reasoning] = []
     for block in message.blocks:
         if isinstance(block, ToolCall):
-            is_custom = native and block.source and block.source.get("type") == "custom"
-            calls.append(over(block.source, native, {"id": block.id} if is_custom else write_call(block)))
+            calls.append(_edit_call(block, block.source) if native and block.source else write_call(block))
         elif isinstance(block, Reasoning):
             thoughts.append(block)
         else:
             content.append(block)
-    text = _write_content(content, native)
-    written = over(message.source, native, {"role": "assistant", "content": text or (None if calls else "")})
-    for name in ("tool_calls", *REASONING_FIELDS):
-        written.pop(name, None)
+    written: Json = {
+        "role": "assistant",
+        "content": _write_content(content, native) or (None if calls else ""),
+    }
+    source = message.source if native and message.source else {}
+    if source:
+        written = {name: value for name, value in source.items() if name not in _REWRITTEN} | written
     if thoughts:
-        # Some servers take back only the field that they wrote, and that is the one the client has.
-        name = (
-            "reasoning"
-            if native and message.source and message.source.get("reasoning")
-            else "reasoning_content"
-        )
-        written["reasoning_content" if quirks.reasoning == "require" else name] = "".join(
-            t.text for t in thoughts
-        )
-        if details := [d for t in thoughts if native or t.issuer == "details" for d in write_details(t)]:
-            written["reasoning_details"] = details
+        written |= _write_reasoning(thoughts, source, quirks)
     if calls:
         written["tool_calls"] = calls
     return written
+
+
+def _edit_call(call: ToolCall, source: Json) -> Json:
+    if source.get("type") == "custom":
+        return source | {"id": call.id}
+    return {name: value for name, value in source.items() if name != "extra_content"} | write_call(call)
+
+
+def _write_reasoning(thoughts: list[Reasoning], source: Json, quirks: Quirks) -> Json:
+    """`source` is the message as a chat client sent it, and empty for any other client."""
+    text = "".join(thought.text for thought in thoughts)
+    if quirks.reasoning == "require":
+        written: Json = {"reasoning_content": text or " "}
+    else:
+        # Some servers take back only the field that they wrote, and that is the one the client has.
+        written = {"reasoning" if source.get("reasoning") else quirks.reasoning_field: text} if text else {}
+    details = [detail for it in thoughts if source or it.issuer == "details" for detail in write_details(it)]
+    return written | present(reasoning_details=details or None)
 
 
 def _write_result(result: ToolResult, native: bool) -> Json:

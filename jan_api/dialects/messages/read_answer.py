@@ -1,42 +1,39 @@
 """Reads a Messages upstream's answer as events."""
 
 from jan_api.conversation import Reasoning, Text, ToolCall
-from jan_api.dialects.decoding import CallIds, ReportedError, malformed, parse
+from jan_api.dialects.decoding import CallIds, malformed
 from jan_api.dialects.messages.shapes import EVENT, STOP_REASONS, WireBlock, WireEvent
 from jan_api.dialects.ordering import Part
 from jan_api.dialects.translating import EventReader
-from jan_api.sse import data_of
 from jan_api.wire import encode
 
 
 class MessagesReader(EventReader):
+    shape = EVENT
+
     def __init__(self, ids: CallIds, names: dict[str, str], estimate: int) -> None:
         super().__init__(ids, names, estimate)
         self._parts: dict[int, Part] = {}
         self._signatures: dict[int, str] = {}
 
-    def feed(self, frames: list[bytes]) -> None:
-        for frame in frames:
-            if not (data := data_of(frame)):
-                continue
-            event = self._parse(data)
-            if event.type == "content_block_delta" and event.delta:
-                self._read_delta(event.index, event.delta)
-            elif event.type == "content_block_start" and event.content_block:
-                self._start_block(event.index, event.content_block)
-            elif event.type == "content_block_stop":
-                self._stop_block(event.index)
-            elif event.type == "message_start":
-                self.start.usage = self.usage or self.start.usage
-            elif event.type == "message_delta" and event.delta and event.delta.stop_reason:
-                self._stop(event.delta.stop_reason, event.delta.stop_sequence)
-            elif event.type == "message_stop":
-                self.is_done = True
-                self.is_complete = self.has_output
-                return
+    def read(self, event: WireEvent, data: bytes) -> None:
+        if event.type == "content_block_delta" and event.delta:
+            self._read_delta(event.index, event.delta)
+            return
+        self.usage = event.check(data, self.usage)
+        if event.type == "content_block_start" and event.content_block:
+            self._start_block(event.index, event.content_block)
+        elif event.type == "content_block_stop":
+            self._stop_block(event.index)
+        elif event.type == "message_start" and self.usage and self.usage.input:
+            self.start.usage = self.usage
+        elif event.type == "message_delta" and event.delta and event.delta.stop_reason:
+            self._stop(event.delta.stop_reason, event.delta.stop_sequence)
+        elif event.type == "message_stop":
+            self.end_stream()
 
-    def feed_whole(self, body: bytes) -> None:
-        message = self._parse(body)
+    def read_whole(self, message: WireEvent, body: bytes) -> None:
+        self.usage = message.check(body, self.usage)
         if message.content is None:
             raise malformed()
         for index, block in enumerate(message.content):
@@ -44,18 +41,11 @@ class MessagesReader(EventReader):
             self._stop_block(index)
         self._stop(message.stop_reason or "", message.stop_sequence)
 
-    def _parse(self, data: bytes) -> WireEvent:
-        event = parse(EVENT, data)
-        if event.error:
-            raise ReportedError(data)
-        self.usage = event.update_usage(self.usage)
-        return event
-
     def _start_block(self, index: int, block: WireBlock) -> None:
         if block.type == "tool_use" and block.name:
             self._parts[index] = self.open_call(ToolCall(self.ids.claim(block.id), block.name))
             if block.input:
-                self.blocks.write(self._parts[index], encode(block.input).decode())
+                self.add_arguments(self._parts[index], encode(block.input).decode())
         elif block.type == "redacted_thinking":
             self.has_output = True
             self.blocks.seal(Reasoning("", str(block.data), "redacted"))
@@ -63,17 +53,14 @@ class MessagesReader(EventReader):
 
     def _read_delta(self, index: int, delta: WireBlock) -> None:
         if delta.text:
-            self.blocks.text(Text, delta.text)
+            self.say(Text, delta.text)
         elif delta.thinking:
-            self.blocks.text(Reasoning, delta.thinking)
+            self.say(Reasoning, delta.thinking)
         elif delta.partial_json and index in self._parts:
-            self.blocks.write(self._parts[index], delta.partial_json)
-        elif not delta.signature:
-            return
+            self.add_arguments(self._parts[index], delta.partial_json)
         if delta.signature:
+            self.has_output = True
             self._signatures[index] = self._signatures.get(index, "") + delta.signature
-        self.has_output = True
-        self.pieces += 1
 
     def _stop_block(self, index: int) -> None:
         # llama-server stops all its blocks at the very end, with no signature to wait for.

@@ -46,15 +46,13 @@ def read_request(fields: Fields) -> Prompt:
         "messages",
         [Message("system", [*system])] if system else [],
         tools=reading.read_tools(fields, _read_tool),
-        max_tokens=take(body, "max_tokens", int, None),
+        max_tokens=reading.read_limit(body, "max_tokens"),
         stop=take_strings(body, "stop_sequences"),
         sampling=reading.read_sampling(body),
         thinking=take_object(body, "thinking", _read_thinking, None),
         output_format=take_object(body, "output_format", _read_format, None),
         untranslatable=[name for name in _MESSAGES_ONLY if body.get(name)],
     )
-    if prompt.max_tokens is not None and prompt.max_tokens < 0:
-        raise FieldError("max_tokens", "must not be negative")
     for turn in turns:
         prompt.messages += turn
     take_object(body, "tool_choice", lambda choice: _read_tool_choice(choice, prompt), None)
@@ -82,7 +80,10 @@ def _read_message(message: Json) -> list[Message]:
 def _read_user_block(block: Json) -> Block:
     if block.get("type") != "tool_result":
         return _read_content(block)
-    content = reading.read_content(block, "content", _read_content)
+    if type(block.get("content")) is dict:
+        content: list[Content] = [Text(encode(block["content"]).decode())]
+    else:
+        content = reading.read_content(block, "content", _read_content)
     return ToolResult(take(block, "tool_use_id", str), content, take(block, "is_error", bool, False), block)
 
 
@@ -114,7 +115,7 @@ def _read_content(block: Json) -> Content:
     if kind.endswith(("_tool_use", "_tool_result")):
         # What one of Anthropic's own tools did earlier in the conversation, before a change of model.
         return Opaque(kind, block, f"[{kind}: {encode(block.get('input', '')).decode()}]")
-    return Opaque(kind, block)
+    return reading.read_unknown(kind, block)
 
 
 def _read_source(source: Json, block: Json) -> Content:
@@ -138,7 +139,7 @@ def _text_of(parent: Json) -> str:
 
 
 def _read_tool(tool: Json) -> list[Tool]:
-    kind = take(tool, "type", str, "custom")
+    kind = take(tool, "type", str, "") or "custom"
     if kind != "custom" and "input_schema" not in tool:
         return [Tool(take(tool, "name", str, kind), "", {}, hosted=kind, source=tool)]
     return [reading.read_function(tool, "input_schema", tool)]

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from jan_api.conversation import Json
+from jan_api.dialects.decoding import ReportedError
 from jan_api.errors import GatewayError
 from jan_api.events import StopReason, Usage
 
@@ -51,7 +52,11 @@ class WireUsage(Struct, gc=False):
         known = known or Usage()
         cached = self.cache_read_input_tokens or known.cached
         written = self.cache_creation_input_tokens or known.cache_written
-        fresh = self.input_tokens or known.input - known.cached - known.cache_written
+        # Zero is a count only beside cached tokens; alone, it is how some upstreams leave one out.
+        is_all_cached = self.input_tokens == 0 and self.cache_read_input_tokens
+        fresh = self.input_tokens or (
+            0 if is_all_cached else known.input - known.cached - known.cache_written
+        )
         thinking = (self.output_tokens_details or OutputDetails()).thinking_tokens or known.reasoning
         usage = Usage(fresh + cached + written, self.output_tokens or known.output, cached, written, thinking)
         return usage if usage.input or usage.output else None
@@ -87,7 +92,10 @@ class WireEvent(Struct, gc=False):
     usage: WireUsage | None = None
     error: Any = None
 
-    def update_usage(self, known: Usage | None) -> Usage | None:
+    def check(self, data: bytes, known: Usage | None) -> Usage | None:
+        """Raises the error that this is, or else gives the usage as it now stands."""
+        if self.error:
+            raise ReportedError(data)
         usage = self.message.usage if isinstance(self.message, WireEvent) else self.usage
         return usage.update(known) if usage else known
 

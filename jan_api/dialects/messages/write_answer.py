@@ -91,7 +91,7 @@ class MessagesWriter:
         self._block = block
         kind, field = _DELTAS[type(block)]
         self._before, _, self._after = self._delta({"type": kind, field: ""}).rpartition(b'""')
-        empty = _write_block(block)
+        empty = _write_block(replace(block, arguments="{}") if isinstance(block, ToolCall) else block)
         if empty["type"] == "thinking":
             empty["signature"] = ""
         return frames + event_frame(
@@ -141,9 +141,8 @@ def _write_block(block: Output) -> Json:
     if isinstance(block, Text):
         return {"type": "text", "text": block.text, "citations": None}
     if isinstance(block, ToolCall):
-        arguments = block.arguments or "{}"
         # An empty object in place of broken arguments would let the tool run with its defaults.
-        value = Raw(arguments) if is_json_object(arguments) else {"INVALID_JSON": arguments}
+        value = Raw(block.arguments) if is_json_object(block.arguments) else {"INVALID_JSON": block.arguments}
         return {
             "type": "tool_use",
             "id": block.id,

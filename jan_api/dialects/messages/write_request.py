@@ -44,7 +44,7 @@ def write_history(prompt: Prompt, quirks: Quirks) -> Json:
     if not native:
         _mark_for_cache(system, turns)
         _trim_prefill(turns)
-    return {"system": system or None, "messages": turns}
+    return present(system=system or None, messages=turns)
 
 
 def _mark_for_cache(system: list[Json], turns: list[Json]) -> None:
@@ -69,7 +69,8 @@ def _write_block(block: Block, native: bool) -> Json:
     if isinstance(block, Reasoning):
         if block.issuer == "redacted":
             return {"type": "redacted_thinking", "data": block.signature}
-        return {"type": "thinking", "thinking": block.text, "signature": block.signature}
+        signature = block.signature if block.issuer == "anthropic" else ""
+        return {"type": "thinking", "thinking": block.text, "signature": signature}
     if isinstance(block, ToolCall):
         call = {"type": "tool_use", "id": block.id, "name": block.name, "input": Raw(block.arguments)}
         return over(block.source, native, call)
@@ -85,7 +86,7 @@ def _write_block(block: Block, native: bool) -> Json:
 def _write_media(media: Media) -> Json:
     if media.kind == "audio":
         raise untranslatable("Audio")
-    source = {"type": "base64", "media_type": media.media_type, "data": media.data}
+    source = {"type": "base64", "media_type": media.media_type.replace("/jpg", "/jpeg"), "data": media.data}
     written = {"type": media.kind, "source": {"type": "url", "url": media.url} if media.url else source}
     return written | present(title=media.name if media.name and media.kind == "document" else None)
 
@@ -143,22 +144,20 @@ def _write_thinking(prompt: Prompt, quirks: Quirks) -> Json:
         return {}
     if thinking.effort == "none":
         return {"thinking": {"type": "disabled"}}
-    if prompt.tool_choice and prompt.tool_choice.mode in ("required", "named"):
+    # The API takes neither a forced call nor a prefill together with thinking.
+    is_forced = prompt.tool_choice and prompt.tool_choice.mode in ("required", "named")
+    if is_forced or (prompt.messages and prompt.messages[-1].role == "assistant"):
         return {}
-    if quirks.is_anthropic and quirks.thinking == "effort":
-        effort = (
-            {"effort": "low" if thinking.effort == "minimal" else thinking.effort}
-            if thinking.effort
-            else None
-        )
-        return present(thinking={"type": "adaptive"}, output_config=effort)
+    if quirks.is_anthropic and quirks.thinking == "effort" and thinking.budget is None:
+        effort = "low" if thinking.effort == "minimal" else thinking.effort
+        return present(thinking={"type": "adaptive"}, output_config={"effort": effort} if effort else None)
     budget = min(thinking.budget or _BUDGETS.get(thinking.effort, 16_384), (prompt.max_tokens or 0) * 3 // 4)
-    if budget < _MIN_BUDGET or resumes_without_thinking(prompt):
+    if budget < _MIN_BUDGET or _resumes_without_thinking(prompt):
         return {}
     return {"thinking": {"type": "enabled", "budget_tokens": budget}}
 
 
-def resumes_without_thinking(prompt: Prompt) -> bool:
+def _resumes_without_thinking(prompt: Prompt) -> bool:
     """With a budget, the API refuses to go on with a run of tool calls that did not start with thinking."""
     opening = None
     for message in reversed(prompt.messages):

@@ -5,8 +5,9 @@ import time
 from jan_api.conversation import Json, Reasoning, Text, Tool
 from jan_api.dialects.responses.tools import TOOL_SEARCH, parse_arguments, unwrap_input
 from jan_api.dialects.seals import seal
+from jan_api.errors import ContextOverflow, GatewayError
 from jan_api.events import Finish, Output
-from jan_api.wire import Fields, new_id, read_values
+from jan_api.wire import Fields, new_id, present, read_values
 
 # Fields that a response repeats from its request, with the value for when the request has none.
 _ECHOED: Json = {
@@ -44,8 +45,10 @@ _FUNCTION_FIELDS = dict.fromkeys(("description", "parameters", "strict"))
 
 def new_response(model: str, fields: Fields) -> Json:
     asked = read_values(fields, *_ECHOED, "tools", "text", "reasoning")
-    asked = {name: value for name, value in asked.items() if value is not None}
-    text = asked.get("text", {})
+    asked = present(**asked)
+    text = present(**asked.get("text", {}))
+    if type(choice := asked.get("tool_choice")) is dict and choice["type"] == "allowed_tools":
+        choice["mode"] = choice.get("mode") or "auto"
     return {
         "id": new_id("resp_"),
         "created_at": int(time.time()),
@@ -61,7 +64,20 @@ def new_response(model: str, fields: Fields) -> Json:
 
 def _echo_format(spec: Json) -> Json:
     defaults: Json = {"name": "output", "description": None, "schema": {}, "strict": False}
-    return defaults | spec if spec["type"] == "json_schema" else spec
+    return defaults | present(**spec) if spec["type"] == "json_schema" else spec
+
+
+def is_incomplete(finish: Finish) -> bool:
+    return finish.reason in _INCOMPLETE
+
+
+def failure_code(error: GatewayError) -> str:
+    """Codex retries on any code but an overflow's and `invalid_prompt`."""
+    if isinstance(error, ContextOverflow):
+        return "context_length_exceeded"
+    if error.status == 429:
+        return "rate_limit_exceeded"
+    return "server_error" if error.status >= 500 else "invalid_prompt"
 
 
 def write_ending(finish: Finish, output: list[Json]) -> Json:

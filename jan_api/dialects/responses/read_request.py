@@ -5,7 +5,6 @@ from jan_api.conversation import (
     Json,
     Media,
     Message,
-    Opaque,
     OutputFormat,
     Prompt,
     Reasoning,
@@ -38,6 +37,7 @@ _REFUSED = {
     "background": "is not supported; use `stream` for a long answer",
     "top_logprobs": "is not supported here; use /chat/completions",
 }
+_ECHOED_TYPES = {"metadata": dict, "max_tool_calls": int, "safety_identifier": str, "prompt_cache_key": str}
 
 
 def read_request(fields: Fields) -> Prompt:
@@ -45,14 +45,15 @@ def read_request(fields: Fields) -> Prompt:
     for name, problem in _REFUSED.items():
         if body.get(name):
             raise FieldError(name, problem)
-    take(body, "metadata", dict, None)
+    for name, kind in _ECHOED_TYPES.items():
+        take(body, name, kind, None)
     found: list[Tool] = []
     prompt = Prompt(
         "responses",
         _read_input(body, found),
         tools=reading.read_tools(fields, read_tool),
         parallel_tools=take(body, "parallel_tool_calls", bool, None),
-        max_tokens=take(body, "max_output_tokens", int, None),
+        max_tokens=reading.read_limit(body, "max_output_tokens"),
         sampling=reading.read_sampling(body),
         output_format=take_object(
             body, "text", lambda text: take_object(text, "format", _read_format, None), None
@@ -145,7 +146,7 @@ def _read_part(part: Json) -> Content:
         if url := take(part, "file_url", str, ""):
             return Media("document", url=url)
         return reading.read_file(part, part)
-    return Opaque(kind, part)
+    return reading.read_unknown(kind, part)
 
 
 def _read_tool_choice(choice: Json, prompt: Prompt) -> None:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from jan_api.conversation import Json, Tool
 from jan_api.dialects.reading import read_function
+from jan_api.errors import FieldError
 from jan_api.wire import encode, take, take_each
 
 TOOL_SEARCH = "tool_search"
@@ -23,7 +24,8 @@ def flat_name(namespace: str, name: str) -> str:
 
 
 def read_tool(tool: Json, namespace: str = "") -> list[Tool]:
-    kind = take(tool, "type", str)
+    if not (kind := take(tool, "type", str)):
+        raise FieldError("type", "must not be empty")
     if kind == "namespace" and not namespace:
         name = take(tool, "name", str)
         return [

@@ -3,7 +3,15 @@
 from functools import cached_property
 
 from jan_api.conversation import Json, Prompt, Text, ToolCall
-from jan_api.dialects.responses.objects import new_response, summary_part, text_part, write_ending, write_item
+from jan_api.dialects.responses.objects import (
+    failure_code,
+    is_incomplete,
+    new_response,
+    summary_part,
+    text_part,
+    write_ending,
+    write_item,
+)
 from jan_api.dialects.writing import openai_error
 from jan_api.errors import GatewayError
 from jan_api.events import BlockEnd, BlockStart, Delta, Event, Finish, Output, Reply, Start, complete
@@ -28,6 +36,8 @@ class ResponsesWriter:
         self._block: Output = Text("")
         self._item: Json = {}
         self._pieces: list[str] = []
+        # An item's status depends on what follows it, so its last events wait for that.
+        self._ended: Output | None = None
         # A delta's frame up to its text; empty for an item that does not stream.
         self._before = b""
 
@@ -36,7 +46,8 @@ class ResponsesWriter:
         return new_response(self._model, self._fields)
 
     def reply(self, reply: Reply) -> Json:
-        output = [self._write_item(block) for block in reply.blocks]
+        cut = reply.blocks[-1] if reply.blocks and is_incomplete(reply.finish) else None
+        output = [self._write_item(block, is_cut=block is cut) for block in reply.blocks]
         return self._response | write_ending(reply.finish, output)
 
     def stream(self, events: list[Event]) -> bytes:
@@ -50,13 +61,13 @@ class ResponsesWriter:
                     )
                     self._sequence += 1
             elif isinstance(event, BlockStart):
-                frames.append(self._start_item(event.block))
+                frames += (self._end_item(), self._start_item(event.block))
             elif isinstance(event, BlockEnd):
-                frames.append(self._end_item(complete(self._block, "".join(self._pieces), event)))
+                self._ended = complete(self._block, "".join(self._pieces), event)
             elif isinstance(event, Start):
                 frames.append(self.keep_alive(0))
             else:
-                frames.append(self._finish(event))
+                frames += (self._end_item(is_cut=is_incomplete(event)), self._finish(event))
         return b"".join(frames)
 
     def keep_alive(self, silent_seconds: float) -> bytes:
@@ -65,12 +76,12 @@ class ResponsesWriter:
 
     def error(self, error: GatewayError) -> bytes:
         """The SDK raises on the first of these events, and Codex reads only the second."""
-        frames = self._created()
+        frames = self._created() + self._end_item()
         body = openai_error(error)["error"]
-        body["code"] = error.code or ("rate_limit_exceeded" if error.status == 429 else "server_error")
+        body["code"] = error.code or failure_code(error)
         frames += event_frame(body | {"type": "error", "error": body, "sequence_number": self._sequence})
         self._sequence += 1
-        failure = {"status": "failed", "error": {"code": body["code"], "message": error.message}}
+        failure = {"status": "failed", "error": {"code": failure_code(error), "message": error.message}}
         return frames + self._event("failed", response=self._response | failure | {"output": self._output})
 
     def _created(self) -> bytes:
@@ -83,8 +94,8 @@ class ResponsesWriter:
     def _item_event(self, name: str, /, **fields: object) -> bytes:
         return self._event(name, item_id=self._item["id"], output_index=len(self._output), **fields)
 
-    def _write_item(self, block: Output) -> Json:
-        is_cut = isinstance(block, ToolCall) and not is_json_object(block.arguments)
+    def _write_item(self, block: Output, *, is_cut: bool) -> Json:
+        is_cut |= isinstance(block, ToolCall) and not is_json_object(block.arguments)
         return write_item(block, self._tools, "incomplete" if is_cut else "completed")
 
     def _start_item(self, block: Output) -> bytes:
@@ -102,8 +113,11 @@ class ResponsesWriter:
             self._before = frame.rpartition(b'""')[0]
         return frames
 
-    def _end_item(self, block: Output) -> bytes:
-        item = self._write_item(block) | {"id": self._item["id"]}
+    def _end_item(self, *, is_cut: bool = False) -> bytes:
+        block, self._ended = self._ended, None
+        if block is None:
+            return b""
+        item = self._write_item(block, is_cut=is_cut) | {"id": self._item["id"]}
         frames = self._end_content(item)
         frames += self._event("output_item.done", output_index=len(self._output), item=item)
         self._output.append(item)

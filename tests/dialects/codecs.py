@@ -1,0 +1,123 @@
+"""Runs requests and answers through the codecs as the gateway does, but with bytes in place of sockets."""
+
+import json
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from jan_api.dialects.chat.assemble import assemble
+from jan_api.dialects.chat.relay import ChatRelay
+from jan_api.dialects.decoding import CallIds, restore_names
+from jan_api.dialects.messages.relay import MessagesRelay
+from jan_api.events import collect
+from jan_api.gateway.dialects import CLIENT_DIALECTS, UPSTREAM_DIALECTS
+from jan_api.gateway.inquiry import read_inquiry
+from jan_api.gateway.outgoing import write_conversation
+from jan_api.sse import Framer
+from jan_api.upstream.profiles import MESSAGES_RULES, PROFILES
+from jan_api.wire import encode, read_fields
+from tests.dialects.clients import accumulate, see, validate
+from tests.support.answers import chunk
+from tests.support.replies import DONE, frame
+
+ESTIMATE = 1234
+_USAGE = {"stream_options": {"include_usage": True}}
+
+
+def inquire(client, body):
+    return read_inquiry(
+        client, f"/{client}", read_fields(json.dumps({"model": "asked", **body}).encode()), {}
+    )
+
+
+@dataclass
+class Sent:
+    raw: bytes
+    names: dict
+    dropped: list
+
+    def __post_init__(self):
+        self.body = json.loads(self.raw)
+
+    def __getitem__(self, name):
+        return self.body[name]
+
+    def __contains__(self, name):
+        return name in self.body
+
+
+def send(client, body, kind="generic", *, dialect=None, defaults=None, **changes):
+    """What a provider of this kind is sent. `changes` are made to its quirks."""
+    dialect = dialect or ("messages" if kind == "anthropic" else "chat")
+    quirks = replace(PROFILES[kind], **(MESSAGES_RULES if dialect == "messages" else {}) | changes)
+    inquiry = inquire(client, body)
+    outgoing = write_conversation(inquiry, inquiry.prompt, dialect, quirks, defaults or {})
+    return Sent(encode(outgoing.body), outgoing.names, outgoing.dropped)
+
+
+def on_wire(steps):
+    return b"".join(step if isinstance(step, bytes) else frame(step) for step in steps)
+
+
+def chat_stream(*deltas, finish="stop"):
+    """A dict with `choices` is a whole chunk, and a list stands for a delta's `tool_calls`."""
+    deltas = [{"tool_calls": delta} if isinstance(delta, list) else delta for delta in deltas]
+    steps = [
+        it if isinstance(it, bytes) or (type(it) is dict and "choices" in it) else chunk(it) for it in deltas
+    ]
+    return on_wire([*steps, chunk(finish=finish), DONE])
+
+
+def fragment(name=None, arguments=None, **fields):
+    function = {"name": name, "arguments": arguments}
+    return {**fields, "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def reader(dialect, taken=(), names=None):
+    return UPSTREAM_DIALECTS[dialect].reader(CallIds(set(taken)), names or {}, ESTIMATE)
+
+
+def relay(dialect, taken=(), *, wants_usage=True, **options):
+    ids = CallIds(set(taken))
+    return ChatRelay(ids, wants_usage=wants_usage, **options) if dialect == "chat" else MessagesRelay(ids)
+
+
+def decode(decoder, *reads):
+    """The items of a complete answer. A dict is an answer that was not streamed."""
+    framer = Framer()
+    for read in reads:
+        if isinstance(read, dict):
+            decoder.feed_whole(json.dumps(read).encode())
+        else:
+            decoder.feed(framer.feed(read))
+    assert decoder.is_complete
+    decoder.finish()
+    return decoder.items
+
+
+def writer(client, request=None):
+    inquiry = inquire(
+        client, {"messages": [{"role": "user", "content": "Hi"}], "input": "Hi"} | _USAGE | (request or {})
+    )
+    return CLIENT_DIALECTS[client].writer(inquiry.model, inquiry.fields, inquiry.prompt)
+
+
+def deliver(client, answer, *, stream, dialect="chat", request=None, taken=(), names=None):
+    """The bytes that the client gets."""
+    is_whole = isinstance(answer, dict)
+    if client == dialect and (is_whole != stream or (dialect == "chat" and not is_whole)):
+        frames = decode(relay(dialect, taken), answer)
+        return restore_names(
+            b"".join(frames) if stream or is_whole else encode(assemble(frames)), names or {}
+        )
+    events, out = decode(reader(dialect, taken, names), answer), writer(client, request)
+    return out.stream(events) if stream else encode(out.reply(collect(events)))
+
+
+def reply_for(client, answer, *, stream, **options):
+    sent = deliver(client, answer, stream=stream, **options)
+    return accumulate(client, sent) if stream else validate(client, json.loads(sent))
+
+
+def seen_by(client, answer, *, stream, **options):
+    return see(client, reply_for(client, answer, stream=stream, **options))
