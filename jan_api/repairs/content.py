@@ -45,7 +45,7 @@ class ContentRepair:
             blocks = [it for block in message.blocks if (it := self._fit_block(block, message is asking))]
             if blocks or (self._is_chat and message.role != "assistant"):
                 fitted.append(message if blocks == message.blocks else replace(message, blocks=blocks))
-            elif message.role == "user":
+            elif message.role != "assistant" and (message.role == "user" or _ends_in_answer(fitted)):
                 fitted.append(replace(message, blocks=[Text("(empty)")]))
             elif not message.blocks and self._native and self._is_chat:
                 fitted.append(message)
@@ -102,6 +102,11 @@ class ContentRepair:
             raise UpstreamError("unfit", message, status=400)
         self.left_out.add(media.kind)
         return Text(f"[A file was left out here, because this model cannot read an attached {media.kind}.]")
+
+
+def _ends_in_answer(messages: list[Message]) -> bool:
+    """Dropping whatever follows it would turn the answer into a prefill."""
+    return bool(messages) and messages[-1].role == "assistant"
 
 
 def _is_plain(message: Message) -> bool:

@@ -19,6 +19,7 @@ from jan_api.quirks import Quirks
 
 _NO_RESULT = "ERROR: this call was interrupted, and has no result."
 _GO_ON = "Continue your last message from exactly where it stopped, without repeating any of it."
+_BRIEFING_CHARACTERS = 2000
 
 
 def pair_results(messages: list[Message]) -> list[Message]:
@@ -69,7 +70,7 @@ def alternate_roles(messages: list[Message], quirks: Quirks) -> list[Message]:
     """One system message, first. Later ones become user text in place, which keeps the prompt cache."""
     leading = count_system(messages)
     runs: list[list[Message]] = []
-    for at, message in enumerate(messages):
+    for at, message in enumerate(_briefing_first(messages, leading)):
         role: Role = "system" if at < leading else "user"
         if message.role in SYSTEM_ROLES and message.role != role:
             message = Message(role, message.blocks)
@@ -80,6 +81,19 @@ def alternate_roles(messages: list[Message], quirks: Quirks) -> list[Message]:
             runs.append([Message("assistant", [Text("Done.")])])
         runs.append([message])
     return [run[0] if len(run) == 1 else _join(run) for run in runs]
+
+
+def _briefing_first(messages: list[Message], leading: int) -> list[Message]:
+    """Claude Code follows the first question with pages on its surroundings, the same in each conversation.
+
+    Ahead of the question, in the same user turn, they are still cached from the conversation before.
+    """
+    opening = messages[leading : leading + 2]
+    if len(opening) < 2 or opening[0].role != "user" or opening[1].role not in SYSTEM_ROLES:
+        return messages
+    if sum(len(block.text) for block in opening[1].blocks if type(block) is Text) < _BRIEFING_CHARACTERS:
+        return messages
+    return [*messages[:leading], *reversed(opening), *messages[leading + 2 :]]
 
 
 def _speaker(message: Message) -> object:

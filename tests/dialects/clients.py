@@ -18,8 +18,12 @@ CLIENTS = ("chat", "messages", "responses")
 MESSAGES_EVENT = TypeAdapter(anthropic.types.RawMessageStreamEvent)
 RESPONSES_EVENT = TypeAdapter(ResponseStreamEvent)
 _STOPS = {
-    **{"end_turn": "stop", "stop_sequence": "stop", "tool_use": "tool_calls", "max_tokens": "length"},
-    **{"refusal": "content_filter", "max_output_tokens": "length"},
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "tool_use": "tool_calls",
+    "max_tokens": "length",
+    "refusal": "content_filter",
+    "max_output_tokens": "length",
 }
 
 

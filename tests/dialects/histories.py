@@ -7,6 +7,8 @@ PIXEL = "iVBORw0KGgo="
 PIXEL_URL = f"data:image/png;base64,{PIXEL}"
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PIXEL}}
 PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0="}}
+CHAT_IMAGE = {"type": "image_url", "image_url": {"url": PIXEL_URL}}
+IMAGES = {"chat": CHAT_IMAGE, "messages": IMAGE, "responses": {"type": "input_image", "image_url": PIXEL_URL}}
 EMPTY = {"type": "object", "properties": {}}
 
 

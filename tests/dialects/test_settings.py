@@ -77,8 +77,14 @@ def test_sampling_is_fitted_to_anthropic_and_what_is_lost_is_named():
 
 @pytest.mark.parametrize(
     "fields",
-    [{"n": 2}, {"logprobs": True}, {"logit_bias": {"1": 5}}, {"web_search_options": {}}]
-    + [{"response_format": {"type": "structural_tag"}}, {"tool_choice": {"type": "allowed_tools"}}],
+    [
+        {"n": 2},
+        {"logprobs": True},
+        {"logit_bias": {"1": 5}},
+        {"web_search_options": {}},
+        {"response_format": {"type": "structural_tag"}},
+        {"tool_choice": {"type": "allowed_tools"}},
+    ],
 )
 def test_what_only_chat_can_honour_is_relayed_there_and_refused_elsewhere(fields):
     body = request("chat", tools=[tool("chat")], **fields)

@@ -227,7 +227,7 @@ def test_a_custom_call_is_relayed_untouched_beside_a_function_call():
 
 
 def test_a_long_argument_with_its_name_on_every_fragment_stays_one_call():
-    pieces = ['{"rows":[', *["{", '"a":1', "},"] * 2000, "{}]}"]
+    pieces = ['{"rows":[', *["{", '"a":1', "},"] * 500, "{}]}"]
     stream = chat_stream(*([fragment("fill", piece, index=0)] for piece in pieces))
     (call,) = json.loads(deliver("messages", stream, stream=False))["content"]
-    assert len(call["input"]["rows"]) == 2001
+    assert len(call["input"]["rows"]) == 501

@@ -7,9 +7,10 @@ import pytest
 from jan_api.errors import UpstreamError
 from tests.dialects.codecs import send
 from tests.dialects.histories import (
+    CHAT_IMAGE,
     IMAGE,
+    IMAGES,
     PDF,
-    PIXEL_URL,
     Result,
     assistant,
     calls,
@@ -20,8 +21,6 @@ from tests.dialects.histories import (
     user,
 )
 
-CHAT_IMAGE = {"type": "image_url", "image_url": {"url": PIXEL_URL}}
-IMAGES = {"chat": CHAT_IMAGE, "messages": IMAGE, "responses": {"type": "input_image", "image_url": PIXEL_URL}}
 PDF_FILE = {"filename": "document.pdf", "file_data": "data:application/pdf;base64,JVBERi0="}
 PDFS = {
     "chat": {"type": "file", "file": PDF_FILE},

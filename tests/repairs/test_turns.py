@@ -33,6 +33,25 @@ def test_developer_messages_are_system_messages_except_at_openai(client):
     assert roles(send(client, body, "openai")) == ["developer", "user", "developer"]
 
 
+def test_a_long_briefing_goes_ahead_of_the_first_question_so_that_conversations_share_it():
+    briefing = "The folder is a repository. " * 100
+    body = request(
+        "messages",
+        user("Hi"),
+        system(briefing),
+        assistant("Hello"),
+        user("Bye"),
+        system(briefing),
+        system="A",
+    )
+    assert send("messages", body)["messages"] == [
+        system("A"),
+        user(f"{briefing}\nHi"),
+        assistant("Hello"),
+        user(f"Bye\n{briefing}"),
+    ]
+
+
 def test_a_system_message_among_results_moves_behind_them(client):
     sent = send(
         client, request(client, user("Hi"), calls("a", "b"), Result("a"), system("Mind."), Result("b"))
