@@ -11,6 +11,8 @@ from jan_api.config.schema import Config
 
 # Shorter secrets, such as "none" for a local server, occur in other values by chance.
 _DISTINCTIVE_LENGTH = 12
+# Agents insist on a key even where the gateway needs none.
+_PLACEHOLDER = "no-key-needed"
 _FIX = f"Make a key with `jan-api keys add NAME`, and export it as {KEY_VARIABLE}."
 
 
@@ -25,13 +27,12 @@ def choose_key(gateway: RunningGateway) -> str:
     if operator_key := gateway.config.server.api_key:
         return agent_key(operator_key)
     try:
-        gateway.ask("GET", "/models")
+        gateway.ask("GET", "/key", key=_PLACEHOLDER)
     except click.ClickException as error:
-        if "needs an API key" in error.message:
+        if "API key" in error.message:
             raise click.ClickException(f"The gateway at {gateway.url} needs a key. {_FIX}") from None
         raise
-    # Agents insist on a key even where the gateway needs none.
-    return "no-key-needed"
+    return _PLACEHOLDER
 
 
 def _check_rights(gateway: RunningGateway, key: str) -> None:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 @click.command("launch")
 @click.argument("name", type=click.Choice(list(AGENTS), case_sensitive=False))
 @click.argument("args", nargs=-1, metavar="[-- ARGS]")
-@click.option("--model", metavar="MODEL", help="Default: the first that `jan-api models` lists.")
+@click.option("--model", metavar="MODEL", help="Default: the first chat model that `jan-api models` lists.")
 @click.option("--opus", metavar="MODEL", help="Claude Code's strongest tier. Default: --model.")
 @click.option("--sonnet", metavar="MODEL", help="Claude Code's middle tier. Default: --model.")
 @click.option("--haiku", metavar="MODEL", help="Claude Code's tier for small jobs. Default: --model.")
@@ -94,7 +94,7 @@ def _connect(
 
 def _first_model(gateway: "RunningGateway", key: str) -> str:
     entries = gateway.ask("GET", "/models", key=key)["data"]
-    models: list[str] = [entry["id"] for entry in entries if not entry.get("embedding")]
+    models: list[str] = [entry["id"] for entry in entries if not entry["embedding"]]
     if not models:
         raise click.ClickException("The gateway lists no chat model. Run `jan-api check` to see why.")
     if len(models) > 1:

@@ -51,7 +51,6 @@ def test_works_on_llama_server_and_keeps_its_prompt_cache(agent, start_llama, st
     copy_the_note(gateway, agent, "Please make another copy of the note.")
     second = turns(gateway, 6)[3:]
 
-    print([(turn["cached_tokens"], turn["input_tokens"]) for turn in first + second])
     assert [(turn["key_name"], turn["status"]) for turn in first + second] == [("launch", 200)] * 6
     assert first[0]["cached_tokens"] == 0 < first[0]["input_tokens"]
     for earlier, later in [*pairwise(first), *pairwise(second)]:
@@ -94,7 +93,9 @@ def test_claude_reads_a_file_on_a_managed_engine(start_gateway):
         Answer(calls=[Use("Read", {"file_path": "note.txt"})]), Answer("I have read the note.")
     )
     args = ["--ctx-size", "65536", "--threads", "1"]
-    gateway = start_gateway(table("engines.llamacpp", command=kit.llama_server(), models=[model], args=args))
+    # With no --model, launch has to pass over the embedding model.
+    models = [kit.gguf("minilm"), model]
+    gateway = start_gateway(table("engines.llamacpp", command=kit.llama_server(), models=models, args=args))
     (project_folder(gateway) / "note.txt").write_text("The word is marzipan.\n")
 
     output = run_agent(
