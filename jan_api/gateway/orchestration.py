@@ -2,10 +2,11 @@
 
 from contextlib import closing
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from jan_api.access.keys import ANONYMOUS, Caller
-from jan_api.conversation import SYSTEM_ROLES, Message, Prompt, Text
+from jan_api.conversation import SYSTEM_ROLES, Message, Prompt, Text, ToolChoice
 from jan_api.engines.jan_folder import find_jan_folder
 from jan_api.errors import FieldError, GatewayError, TurnsExhausted
 from jan_api.events import Event, Finish, Reply
@@ -19,15 +20,16 @@ from jan_api.upstream.failover import Flow
 from jan_api.wire import read_values, take, take_strings
 
 ORCHESTRATIONS = "/orchestrations"
+_NULL = Raw(b"null")
+# The fields in which a client brings tools of its own.
+_OWN_TOOLS = ("tools", "functions", "web_search_options", "mcp_servers")
 
 
 def runs_tools(gateway: Gateway, caller: Caller, inquiry: Inquiry) -> bool:
     if inquiry.path != ORCHESTRATIONS:
-        brings_tools = "tools" in inquiry.fields and bytes(memoryview(inquiry.fields["tools"])[:1]) != b"n"
-        return (
-            gateway.config.tools.enabled and caller.tools and inquiry.prompt is not None and not brings_tools
-        )
-    # Without any key there can be no MCP server either, so there is nothing to guard.
+        may_run = gateway.config.tools.enabled and caller.tools and inquiry.prompt is not None
+        return may_run and all(inquiry.fields.get(name, _NULL) == _NULL for name in _OWN_TOOLS)
+    # A gateway without keys still answers here, but offers no tools.
     if not caller.tools and caller is not ANONYMOUS:
         message = (
             "This key may not run tools. Use the operator's key, or one made with `jan-api keys add --tools`."
@@ -40,7 +42,9 @@ def prepare(gateway: Gateway, inquiry: Inquiry) -> Prompt:
     """The loop's first prompt. Fills in `inquiry.model` if the client left the choice to us."""
     assert inquiry.prompt
     if inquiry.prompt.untranslatable:
-        raise FieldError(inquiry.prompt.untranslatable[0], "cannot be used while the gateway runs the tools")
+        way_out = "use /chat/completions" if inquiry.path == ORCHESTRATIONS else 'send "tools": [] to opt out'
+        problem = f"cannot be used while the gateway runs the tools; {way_out}"
+        raise FieldError(inquiry.prompt.untranslatable[0], problem)
     asked = read_values(inquiry.fields, "assistant_id", "stop_sequences")
     assistant = Assistant(None, None)
     if assistant_id := take(asked, "assistant_id", str, "").strip():
@@ -66,6 +70,9 @@ def prepare(gateway: Gateway, inquiry: Inquiry) -> Prompt:
 
 def orchestrate(gateway: Gateway, exchange: Exchange, prompt: Prompt) -> Flow[bytes]:
     inquiry = exchange.inquiry
+    if exchange.call.key_name == ANONYMOUS.name:
+        # A reload may have brought the first key and the first server since this caller was let in.
+        prompt.tool_choice = ToolChoice("none")
     max_turns = read_max_turns(read_values(inquiry.fields, "max_turns").get("max_turns"))
     batches = run_loop(
         prompt, exchange.ask, gateway.toolbox, exchange.call, max_turns=max_turns, live=inquiry.stream

@@ -1,11 +1,16 @@
 """Jan's assistants: a system prompt and a preferred model, saved under an id."""
 
+import re
+import time
 from pathlib import Path
 
 from msgspec import Struct
 
 from jan_api.errors import FieldError
 from jan_api.tools.json_file import UnreadableFile, read_json_object
+
+# Jan's app fills this in, and its default assistant ends with it.
+_DATE_PLACEHOLDER = re.compile(r"\{\{\s*current_date\s*\}\}", re.IGNORECASE)
 
 
 class Assistant(Struct, frozen=True):
@@ -24,9 +29,13 @@ def load_assistant(jan_folder: Path | None, assistant_id: str) -> Assistant:
         raise FieldError("assistant_id", f"names an assistant whose assistant.json {error}") from None
     instructions, model = saved.get("instructions"), saved.get("model")
     return Assistant(
-        instructions if isinstance(instructions, str) and instructions.strip() else None,
+        _fill_in(instructions) if isinstance(instructions, str) and instructions.strip() else None,
         model.strip() if isinstance(model, str) and model.strip() not in ("", "*") else None,
     )
+
+
+def _fill_in(instructions: str) -> str:
+    return _DATE_PLACEHOLDER.sub(time.strftime("%Y-%m-%d"), instructions)
 
 
 def _find_folder(assistants: Path, assistant_id: str) -> Path:

@@ -20,6 +20,8 @@ from mcp.client.sse import sse_client
 from mcp.client.stdio import get_default_environment, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp.shared.message import SessionMessage
+from pydantic import ValidationError
 
 from jan_api import __version__
 from jan_api.config.address import is_loopback
@@ -27,6 +29,7 @@ from jan_api.config.schema import ToolServer
 from jan_api.conversation import Json
 from jan_api.tools.child import Child
 from jan_api.tools.failures import ServerFailure, SessionExpired, Unreachable, WrongTransport
+from jan_api.tools.mending import mend_result
 
 # The SDK's own limit of 1 MB would turn a screenshot into a broken connection.
 _MAX_EVENT_BYTES = 64 * 1024 * 1024
@@ -116,9 +119,7 @@ class Connection:
         with _failures():
             while self._client.server_capabilities.tools is not None:
                 page = await self._client.list_tools(cursor=cursor)
-                tools += [
-                    tool.model_dump(by_alias=True, mode="json") for tool in page.tools if _is_callable(tool)
-                ]
+                tools += [tool.model_dump(by_alias=True, mode="json") for tool in page.tools]
                 if not (cursor := page.next_cursor) or cursor in seen:
                     break
                 seen.add(cursor)
@@ -131,12 +132,15 @@ class Connection:
 
     @asynccontextmanager
     async def _watched(self, transport: Any) -> AsyncIterator[Any]:
-        """Passes messages on, to see the end of the stream: the SDK tells nobody when a server dies idle."""
+        """Mends results, and sees the end of the stream: the SDK tells nobody when a server dies idle."""
         sender, receiver = anyio.create_memory_object_stream[Any]()
 
         async def pass_on(incoming: AsyncIterator[Any]) -> None:
             with sender, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
                 async for message in incoming:
+                    answer = message.message if isinstance(message, SessionMessage) else None
+                    if isinstance(answer, types.JSONRPCResponse):
+                        answer.result = mend_result(answer.result)
                     await sender.send(message)
             self._recheck()
 
@@ -192,11 +196,6 @@ class Connection:
         return ServerFailure(f"it answered HTTP {status}") if status >= 300 else None
 
 
-def _is_callable(tool: types.Tool) -> bool:
-    """A tool that runs only as an MCP task refuses every plain call."""
-    return not (tool.execution and tool.execution.task_support == "required")
-
-
 @contextmanager
 def _failures() -> Iterator[None]:
     try:
@@ -220,6 +219,8 @@ def _explain(error: BaseException) -> ServerFailure:
         return ServerFailure("it closed the connection")
     if isinstance(error, MCPError):
         return ServerFailure(f"it answered: {error.message}")
+    if isinstance(error, ValidationError):
+        return ServerFailure("its answer is not valid MCP")
     if isinstance(error, OSError) and error.strerror:
         return ServerFailure(f"it cannot be started: {error.strerror}")
     return ServerFailure(f"the exchange with it failed ({type(error).__name__})")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from pathlib import Path
 
 import msgspec
@@ -14,6 +15,9 @@ from jan_api.tools.json_file import UnreadableFile, read_json_object
 # Cursor writes ${env:NAME}; Claude Code writes ${NAME} or ${NAME:-default}.
 _VARIABLE = re.compile(r"\$\{(env:|input:)?([A-Za-z_][\w-]*)(?::-([^}]*))?\}")
 _FIELDS = ("command", "args", "env", "cwd", "url", "headers", "timeout")
+# Each with the value that leaves a server on.
+_SWITCHES = (("active", True), ("isactive", True), ("enabled", True), ("disabled", False))
+_TOOL_FILTERS = ("disabledTools", "excludeTools", "includeTools")
 _HTTP_SPELLINGS = ("streamablehttp", "httpstream")
 
 
@@ -25,6 +29,9 @@ def read_mcp_config(path: Path) -> tuple[dict[str, ToolServer], dict[str, str]]:
     """The active servers, and for each entry that cannot be used, why. Raises `UnreadableFile`."""
     saved = _plain_keys(read_json_object(path))
     entries = saved.get("mcpservers", saved.get("servers"))
+    if entries is None:
+        # Unlike a broken file this is a whole one, so the servers that it used to name must stop.
+        return {}, {path.name: f'{path} names no servers; they belong in an "mcpServers" object'}
     if not isinstance(entries, dict):
         raise UnreadableFile('needs an "mcpServers" object that maps names to servers')
     servers, problems = {}, {}
@@ -53,20 +60,21 @@ def _plain_keys(saved: Json) -> Json:
 
 def _is_active(entry: Json) -> bool:
     try:
-        active, disabled = (
-            msgspec.convert(entry.get(key, default), bool, strict=False)
-            for key, default in (("active", True), ("disabled", False))
-        )
+        return all(msgspec.convert(entry.get(key, on), bool, strict=False) == on for key, on in _SWITCHES)
     except msgspec.ValidationError:
-        raise _BadEntry('"active" and "disabled" take true or false') from None
-    return active and not disabled
+        raise _BadEntry('"active", "enabled" and "disabled" take true or false') from None
 
 
 def _read_entry(entry: Json, folder: Path) -> ToolServer:
     if "envfile" in entry:
         raise _BadEntry('"envFile" is not read; put the variables in "env"')
+    for name in _TOOL_FILTERS:
+        if entry.get(_plain(name)):
+            raise _BadEntry(f'"{name}" is not read; remove it, and use tools.allow or tools.deny')
     if "serverurl" in entry:
         entry.setdefault("url", entry["serverurl"])
+    if isinstance(entry.get("command"), str) and not entry.get("args"):
+        entry["command"], *entry["args"] = _split_command(entry["command"])
     own_env = entry["env"] if isinstance(entry.get("env"), dict) else {}
     fields = {
         # mcp-remote fills its own variables into its arguments, which keeps them out of `ps`.
@@ -88,6 +96,16 @@ def _read_entry(entry: Json, folder: Path) -> ToolServer:
         )
     except msgspec.ValidationError as error:
         raise _BadEntry(str(error).replace("$.", "")) from None
+
+
+def _split_command(line: str) -> list[str]:
+    """Cursor takes a whole command line in `command`. A program's own path may have spaces too."""
+    if os.path.isfile(os.path.expanduser(line)):
+        return [line]
+    try:
+        return shlex.split(line)
+    except ValueError:
+        raise _BadEntry('"command" has a quote that is never closed') from None
 
 
 def _expand(value: object, folder: Path, keep: Json) -> object:

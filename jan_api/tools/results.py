@@ -1,8 +1,8 @@
 """Turns an MCP tool's result into content that a model can read."""
 
 import base64
+import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import groupby
 
 import msgspec
@@ -13,7 +13,12 @@ MAX_TEXT_CHARS = 40_000
 # In base64. Anthropic refuses the whole request over one larger image.
 _MAX_FILE_CHARS = 5 * 1024 * 1024
 _MAX_FILES = 10
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_IMAGE_SIGNATURES = (
+    ("image/png", rb"\x89PNG"),
+    ("image/jpeg", rb"\xff\xd8\xff"),
+    ("image/gif", rb"GIF8[79]a"),
+    ("image/webp", rb"RIFF....WEBP"),
+)
 
 
 def read_result(result: Json) -> list[Content]:
@@ -37,27 +42,39 @@ def _read_item(item: Json) -> Text | Media:
     item = item.get("resource", item)
     if "text" in item:
         return Text(item["text"])
-    media_type = item.get("mimeType", "binary").lower().replace("image/jpg", "image/jpeg")
-    data = item.get("data") or item.get("blob") or ""
+    return _read_file(item.get("mimeType", "binary").lower(), item.get("data") or item.get("blob") or "")
+
+
+def _read_file(label: str, data: str) -> Text | Media:
+    """The bytes decide the type: an upstream refuses the whole request over one mislabelled image."""
     if len(data) > _MAX_FILE_CHARS:
-        return Text(f"[Left out: {media_type} data of {len(data) * 3 // 4:,} bytes, which is too large]")
-    if media_type.startswith(("text/", "application/json")):
-        with suppress(ValueError):
-            return Text(base64.b64decode(data).decode(errors="replace"))
-    if data and media_type in _IMAGE_TYPES:
-        return Media("image", media_type, data)
-    if data and media_type == "application/pdf":
-        return Media("document", media_type, data, name="document.pdf")
-    return Text(f"[Left out: {media_type} data, which cannot be passed to the model]")
+        return Text(f"[Left out: {label} data of {len(data) * 3 // 4:,} bytes, which is too large]")
+    try:
+        # Some servers send a whole data URL.
+        content = base64.b64decode(data.rpartition(",")[2])
+    except ValueError:
+        return Text(f"[Left out: {label} data, which is not valid base64]")
+    if label.startswith(("text/", "application/json")):
+        return Text(content.decode(errors="replace"))
+    if content.startswith(b"%PDF-"):
+        return Media("document", "application/pdf", base64.b64encode(content).decode(), name="document.pdf")
+    for media_type, signature in _IMAGE_SIGNATURES:
+        if re.match(signature, content, re.DOTALL):
+            return Media("image", media_type, base64.b64encode(content).decode())
+    return Text(f"[Left out: {label} data, which cannot be passed to the model]")
 
 
 def _repeats(structured: object, items: list[Json]) -> bool:
-    """Most servers send a result in both forms, and the SDKs wrap a plain value in an object of one key."""
+    """Most servers send a result in both forms.
+
+    The SDKs wrap a plain value in an object of one key, and give each element of a list an item of its own.
+    """
     forms = [structured]
     if isinstance(structured, dict) and len(structured) == 1:
         forms += structured.values()
     texts = [item["text"] for item in items if item["type"] == "text"]
-    shown = [items, *texts, *map(_parsed, texts)]
+    values = [*map(_parsed, texts)]
+    shown = [*texts, *values, *filter(None, (items, texts, values))]
     return any(form in shown for form in forms)
 
 

@@ -196,7 +196,7 @@ class Session:
         # An unchanged list keeps its objects, and with them the work that was done on their schemas.
         if listing != self._listing:
             self._listing = listing
-            tools = {t["name"]: Tool(t["name"], t["description"] or "", t["inputSchema"]) for t in listing}
+            tools = {t["name"]: Tool(t["name"], t["description"], t["inputSchema"]) for t in listing}
             self.tools = tuple(tools.values())
 
     def _hang_up(self, line: "Future[Connection]") -> None:

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -52,6 +53,11 @@ def test_a_broken_file_is_a_400_that_shows_no_path(tmp_path, saved, problem):
     with pytest.raises(FieldError, match=problem) as caught:
         load_assistant(tmp_path, "jan")
     assert str(tmp_path) not in caught.value.message
+
+
+def test_the_date_is_filled_in_as_jans_default_assistant_expects(tmp_path):
+    save(tmp_path / "assistants/jan", {"instructions": "{{name}}, it is {{current_date}}."})
+    assert re.fullmatch(r"{{name}}, it is \d{4}-\d\d-\d\d\.", load_assistant(tmp_path, "jan").instructions)
 
 
 def test_without_jans_folder_it_names_the_setting():

@@ -1,8 +1,10 @@
 """The loop as clients meet it: a real gateway, a real MCP server, and the official SDKs."""
 
+import http.client
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import openai
 import psutil
@@ -223,12 +225,12 @@ def test_own_tools_and_keys_without_the_right_get_no_loop(stage):
     gateway, upstream, server = stage
     plain, trusted = add_key(gateway, "laptop"), add_key(gateway, "ci", "--tools")
     assert post(gateway, "/orchestrations", key=plain).status_code == 403
-    for options in ({"key": plain}, {"tools": []}):
+    for options in ({"key": plain}, {"tools": []}, {"functions": [{"name": "echo"}]}):
         upstream.queue(calling("echo", text="no"))
         assert post(gateway, "/chat/completions", **options).json()["choices"][0]["message"]["tool_calls"]
         assert not upstream.last.json.get("tools")
     upstream.queue(calling("echo", text="yes"))
-    assert post(gateway, "/chat/completions", key=trusted).ok
+    assert post(gateway, "/chat/completions", key=trusted, tools=None).ok
     assert server.journal == ["echo yes"]
 
 
@@ -295,6 +297,25 @@ def test_a_drain_that_cuts_a_loop_short_forbids_a_retry(start_gateway, start_mcp
     assert reply.result().status_code in (502, 504)
     assert reply.result().headers["x-should-retry"] == "false"
     wait_until(lambda: "cancelled slept" in server.journal)
+
+
+def test_a_field_that_the_loop_cannot_honour_names_the_way_out(stage):
+    gateway, _, _ = stage
+    assert '"tools": []' in post(gateway, "/chat/completions", n=2).json()["error"]["message"]
+    assert post(gateway, "/chat/completions", n=2, tools=[]).ok
+
+
+def test_a_caller_let_in_before_the_first_key_gets_no_tools(start_gateway, start_mcp, upstream):
+    gateway = start_gateway(upstream.provider())
+    body = json.dumps({"model": "model", "messages": HI}).encode()
+    with closing(http.client.HTTPConnection("127.0.0.1", gateway.port, timeout=60)) as slow:
+        headers = {"Content-Type": "application/json", "Content-Length": str(len(body))}
+        slow.request("POST", "/v1/orchestrations", body[:1], headers)
+        gateway.write_config(config(start_mcp("http"), upstream.provider()))
+        wait_until(lambda: "is connected" in gateway.log, timeout=60)
+        slow.send(body[1:])
+        assert slow.getresponse().status == 200
+    assert "tools" not in upstream.last.json
 
 
 def test_saving_the_config_adds_a_server(start_gateway, start_mcp, upstream):

@@ -35,6 +35,14 @@ def read(tmp_path, monkeypatch):
         ),
         ({"command": "old", "type": "SSE", "url": URL, "timeout": None}, {"url": URL, "type": "sse"}),
         ({"type": "streamable-http", "url": URL}, {"url": URL, "type": "http"}),
+        (
+            {"command": "npx -y x '/My Files'", "args": []},
+            {"command": "npx", "args": ["-y", "x", "/My Files"]},
+        ),
+        (
+            {"command": "/My Tools/x", "args": ["a"], "disabledTools": []},
+            {"command": "/My Tools/x", "args": ["a"]},
+        ),
         ({"serverUrl": f" {URL} "}, {"url": URL}),
         (
             {"url": URL, "headers": {"Authorization": "Bearer ${env:TOKEN}", "A": "${UNSET:-b}"}},
@@ -54,12 +62,30 @@ def test_entries_are_read_as_the_apps_write_them(read, entry, server):
     assert read({"one": entry}) == ({"one": ToolServer(**server)}, {})
 
 
+def test_a_programs_own_path_may_have_spaces(read, tmp_path):
+    (program := tmp_path / "my server").touch()
+    assert read({"one": {"command": str(program)}}) == ({"one": ToolServer(command=str(program))}, {})
+
+
+def test_a_file_whose_servers_are_gone_has_none_and_is_not_broken(read):
+    servers, problems = read(None)
+    assert (servers, "names no servers" in problems["mcp_config.json"]) == ({}, True)
+
+
 def test_cwd_is_taken_from_the_files_folder(read, tmp_path):
     assert read({"one": {"command": "x", "cwd": "work"}})[0]["one"].cwd == tmp_path / "work"
 
 
 @pytest.mark.parametrize(
-    "switch", [{"active": False}, {"Active": "false"}, {"active": 0}, {"disabled": True}]
+    "switch",
+    [
+        {"active": False},
+        {"Active": "false"},
+        {"active": 0},
+        {"disabled": True},
+        {"enabled": False},
+        {"isActive": False},
+    ],
 )
 def test_an_inactive_entry_is_left_alone(read, switch):
     assert read({"one": {"command": "${UNSET}", **switch}}) == ({}, {})
@@ -75,6 +101,8 @@ def test_an_inactive_entry_is_left_alone(read, switch):
         ({"command": "x", "cwd": ["a"]}, "`cwd`"),
         ({"command": "x", "active": "maybe"}, "true or false"),
         ({"command": "x", "envFile": ".env"}, "envFile"),
+        ({"command": "x 'y"}, "never closed"),
+        ({"command": "x", "disabledTools": ["delete"]}, "tools.deny"),
         ({"url": URL, "type": "websocket"}, '"type" must be'),
         ({"command": "x", "env": {"KEY": "${env:UNSET}"}}, "UNSET is unset"),
     ],

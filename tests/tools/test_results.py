@@ -1,9 +1,15 @@
+import base64
+
 import pytest
 
 from jan_api.conversation import Media, Text
 from jan_api.tools.results import read_result
+from tests.tools.mcp_server import PIXEL
 
-IMAGE = {"type": "image", "mimeType": "image/png", "data": "AAAA"}
+IMAGE = {"type": "image", "mimeType": "image/png", "data": PIXEL}
+JPEG, WEBP, PDF = (
+    base64.b64encode(it).decode() for it in (b"\xff\xd8\xff", b"RIFF\n\0\0\0WEBP", b"%PDF-1.7")
+)
 
 
 def text(words):
@@ -20,14 +26,16 @@ def resource(**fields):
         ([], []),
         (
             [text("a"), text("b"), IMAGE, text("c")],
-            [Text("a\nb"), Media("image", "image/png", "AAAA"), Text("c")],
+            [Text("a\nb"), Media("image", "image/png", PIXEL), Text("c")],
         ),
         ([resource(text="inside")], [Text("inside")]),
         ([resource(blob="aGk=", mimeType="text/plain")], [Text("hi")]),
-        ([resource(blob="AAAA", mimeType="image/JPG")], [Media("image", "image/jpeg", "AAAA")]),
+        ([IMAGE | {"data": JPEG}], [Media("image", "image/jpeg", JPEG)]),
+        ([resource(blob=WEBP)], [Media("image", "image/webp", WEBP)]),
+        ([IMAGE | {"data": f"data:image/png;base64,{PIXEL}\n"}], [Media("image", "image/png", PIXEL)]),
         (
-            [resource(blob="AAAA", mimeType="application/pdf")],
-            [Media("document", "application/pdf", "AAAA", name="document.pdf")],
+            [resource(blob=PDF, mimeType="application/pdf")],
+            [Media("document", "application/pdf", PDF, name="document.pdf")],
         ),
         ([{"type": "resource_link", "uri": "file:///a", "name": "a"}], [Text("[Resource file:///a: a]")]),
     ],
@@ -39,7 +47,9 @@ def test_each_kind_of_content_is_kept(items, content):
 @pytest.mark.parametrize(
     ("items", "mark"),
     [
-        ([IMAGE | {"mimeType": "image/svg+xml"}], "[Left out: image/svg+xml"),
+        ([IMAGE | {"mimeType": "image/svg+xml", "data": "PHN2Zy8+"}], "[Left out: image/svg+xml"),
+        ([IMAGE | {"data": "no such page"}], "not valid base64"),
+        ([IMAGE | {"data": ""}], "[Left out: image/png"),
         ([{"type": "audio", "mimeType": "audio/wav", "data": "AAAA"}], "[Left out: audio/wav"),
         ([IMAGE | {"data": "A" * 6_000_000}], "4,500,000 bytes, which is too large"),
         ([IMAGE] * 12, "the first 10 of 12 files"),
@@ -63,6 +73,16 @@ def test_structured_content_is_not_repeated(item, structured):
     assert read_result({"content": [item], "structuredContent": structured}) == read_result(
         {"content": [item]}
     )
+
+
+@pytest.mark.parametrize(("texts", "values"), [(["a", "1"], ["a", "1"]), (['{"a": 1}', "2"], [{"a": 1}, 2])])
+def test_a_list_that_came_as_one_item_for_each_element_is_not_repeated(texts, values):
+    result = {"content": [*map(text, texts)], "structuredContent": {"result": values}}
+    assert read_result(result) == [Text("\n".join(texts))]
+
+
+def test_an_empty_list_is_still_an_answer():
+    assert read_result({"content": [], "structuredContent": {"hits": []}}) == [Text('{"hits":[]}')]
 
 
 def test_structured_content_follows_a_summary():
