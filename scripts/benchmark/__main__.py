@@ -3,6 +3,7 @@
 import asyncio
 import importlib.metadata
 import platform
+import signal
 import sys
 from dataclasses import dataclass
 
@@ -98,6 +99,9 @@ def main(parts: tuple[str, ...], **given: object) -> None:
         for peer in install.VERSIONS:
             install.install(peer)
         machine.leave_the_network()
+    # The servers have sessions of their own, so they end only if this process gets to clean up.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
     cores = machine.Cores()
     _print_setup(with_peers, cores)
     try:

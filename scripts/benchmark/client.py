@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 from msgspec.json import encode
 
@@ -115,10 +115,9 @@ class Connection:
         if not self.transport or self.transport.is_closing() or is_spent:
             self.close()
             loop = asyncio.get_running_loop()
-            transport, self._receiver = await loop.create_connection(
+            self.transport, self._receiver = await loop.create_connection(
                 _Receiver, "127.0.0.1", self.address.port
             )
-            self.transport = cast(asyncio.Transport, transport)
         data = self.address.bytes_of(request)[:up_to]
         self._receiver.exchange = Exchange(request)
         self.transport.write(data)

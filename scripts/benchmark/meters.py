@@ -42,6 +42,10 @@ class Meter:
         sizes = (p.memory_full_info().pss if _IS_LINUX else p.memory_info().rss for p in self.processes())
         return sum(sizes) / MEGABYTE
 
+    def resident_megabytes(self) -> float:
+        """Unlike PSS, this does not change when other programs come to share the same libraries."""
+        return _resident(self.processes()) / MEGABYTE
+
     def threads(self) -> int:
         return sum(process.num_threads() for process in self.processes())
 

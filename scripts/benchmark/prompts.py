@@ -152,7 +152,7 @@ def _messages(conversation: Conversation, task: str) -> Json:
         result = {"type": "tool_result", "tool_use_id": step.call_id, "content": step.result}
         messages.append({"role": "assistant", "content": [{"type": "text", "text": step.remark}, call]})
         messages.append({"role": "user", "content": [result]})
-    system = []
+    system: list[Json] = []
     if conversation.system:
         # Claude Code sends such a line, different each time, and marks where to cache.
         billing = f"x-anthropic-billing-header: cc_version=2.1.0; cc_entrypoint=cli; cch={task[:5]};"

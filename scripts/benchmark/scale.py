@@ -70,7 +70,8 @@ async def _measure(rig: Rig, case: Case, size: int) -> Cost:
         async with ours.meter.watching_growth() as growth:
             exchange = await connection.ask(request)
         case.check(exchange, size)
-        costs, clock, deadline = [], ours.meter.cpu_clock(), time.perf_counter() + _SECONDS
+        costs: list[float] = []
+        clock, deadline = ours.meter.cpu_clock(), time.perf_counter() + _SECONDS
         while len(costs) < 3 or time.perf_counter() < deadline:
             request, before = case.request(size), clock()
             case.check(await connection.ask(request), size)

@@ -11,7 +11,8 @@ def chunked(pieces: Iterable[bytes]) -> bytes:
 
 
 def unchunked(body: bytes) -> bytes:
-    pieces, position = [], 0
+    pieces: list[bytes] = []
+    position = 0
     while True:
         line_end = body.index(b"\r\n", position)
         size = int(body[position:line_end], 16)

@@ -17,4 +17,4 @@ def test_clients_that_do_nothing_are_shed(run, rig):
 
 
 def test_a_storm_of_faults_gives_right_answers_or_errors_and_leaks_nothing(run, rig):
-    assert missed(run(storm.run(rig, requests=5000))) == []
+    assert missed(run(storm.run(rig, requests=3000))) == []

@@ -4,12 +4,15 @@ import asyncio
 import time
 from dataclasses import dataclass
 
+from ..client import Request, ask_once
 from ..report import Finding, at_least, at_most, figure
 from ..rig import Contender, Rig
 from . import crowd, traffic
 from .verdicts import PATIENCE_SECONDS, is_right, tracebacks
 
-_SPARE_MEGABYTES = 20
+# For bounded caches, and for gaps in the heap.
+_SPARE_MEGABYTES = 30
+_FEWEST_FAILOVERS = 40
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,7 @@ async def run(rig: Rig, requests: int, seed: int = 1) -> list[Finding]:
     ours = await rig.start_ours(traffic.tables(rig))
     clients = traffic.Traffic(ours.address, seed)
     before = await _observe(rig, ours)
-    await clients.send(requests // 10)
-    # The allocator keeps much of what it once needed, so memory is compared with this and not with the start.
-    warm = ours.meter.megabytes()
-    await clients.send(requests - requests // 10)
+    await clients.send(requests)
     after = await _wait_for_rest(rig, ours, before)
     faults = (await rig.tell_upstream("/state"))["faults"]
     async with crowd.full_house(rig, ours, tokens=2) as streams:
@@ -36,6 +36,7 @@ async def run(rig: Rig, requests: int, seed: int = 1) -> list[Finding]:
     return [
         at_least("Requests", outcomes.total(), requests),
         at_least(f"Faults acted out, of {len(faults)} kinds", sum(faults.values()), requests // 10),
+        at_least("Faults that a group failed over from", await _failovers(ours), _FEWEST_FAILOVERS),
         at_least("Right answers", outcomes["right"], requests // 2),
         Finding("Well-formed errors where no upstream could answer", figure(outcomes["error"])),
         Finding("Clients that left", figure(outcomes["left"])),
@@ -45,17 +46,22 @@ async def run(rig: Rig, requests: int, seed: int = 1) -> list[Finding]:
         at_least("Slots free afterwards", sum(map(is_right, streams)), crowd.STREAMS),
         at_most("Threads afterwards", after.threads, before.threads),
         at_most("Sockets and files afterwards", after.open_files, before.open_files),
-        Finding("Memory at the start", figure(before.megabytes, "MB")),
-        Finding("Memory after a tenth of the requests", figure(warm, "MB")),
-        at_most("Memory afterwards", after.megabytes, round(warm + _SPARE_MEGABYTES), "MB"),
+        at_most("Growth of memory (RSS)", after.megabytes - before.megabytes, _SPARE_MEGABYTES, "MB"),
         tracebacks(ours),
     ]
+
+
+async def _failovers(ours: Contender) -> int:
+    metrics = (await ask_once(ours.address, Request("/metrics"))).body.decode().splitlines()
+    return round(
+        sum(float(line.split()[-1]) for line in metrics if line.startswith("jan_api_failovers_total"))
+    )
 
 
 async def _observe(rig: Rig, ours: Contender) -> State:
     await asyncio.sleep(1)
     calls = (await rig.tell_upstream("/state"))["busy"]
-    return State(ours.meter.threads(), ours.meter.open_files(), ours.meter.megabytes(), calls)
+    return State(ours.meter.threads(), ours.meter.open_files(), ours.meter.resident_megabytes(), calls)
 
 
 async def _wait_for_rest(rig: Rig, ours: Contender, before: State) -> State:
