@@ -85,4 +85,5 @@ class Delivery:
 
     def _keep_alive(self, silent_seconds: float) -> bytes:
         frames = self._exchange.writer.keep_alive(silent_seconds if self._exchange.is_translating else 0)
-        return b"" if frames == COMMENT and not self._comments else frames
+        # A blank line is no event to any client, and still keeps a proxy from timing out.
+        return b"\n" if frames == COMMENT and not self._comments else frames

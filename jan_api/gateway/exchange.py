@@ -18,7 +18,7 @@ from jan_api.gateway.attempt import Accepted, Attempt
 from jan_api.gateway.dialects import CLIENT_DIALECTS, UPSTREAM_DIALECTS
 from jan_api.gateway.estimate import estimate_prompt
 from jan_api.gateway.inquiry import Inquiry
-from jan_api.gateway.pump import Pump, is_event_stream
+from jan_api.gateway.pump import is_event_stream, pump
 from jan_api.gateway.state import Gateway
 from jan_api.upstream.failover import Conversation, Flow, fail_over
 from jan_api.upstream.targets import Route, Target
@@ -126,7 +126,9 @@ class Exchange:
         def write(frames: list[bytes]) -> bytes:
             return restore_names(encode(assemble(frames)) if assembles else b"".join(frames), accepted.names)
 
-        return self._pump(accepted, prompt, relay, write, live=inquiry.stream)
+        return self._pump(
+            accepted, prompt, relay, write if assembles or accepted.names else b"".join, live=inquiry.stream
+        )
 
     def _translate(
         self, accepted: Accepted, prompt: Prompt, write: Callable[[list[Event]], R], *, live: bool
@@ -145,11 +147,7 @@ class Exchange:
         live: bool,
     ) -> Flow[R]:
         try:
-            return (
-                yield from Pump(accepted.transfer, accepted.upstream, self.call).run(
-                    decoder, write, live=live
-                )
-            )
+            return (yield from pump(accepted, self.call, decoder, write, live=live))
         finally:
             if decoder.has_output:
                 self._gateway.recall.keep(self.call.key_name, decoder.replayable())

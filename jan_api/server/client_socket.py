@@ -3,22 +3,27 @@
 import errno
 import select
 import socket
+import struct
 import time
 
 PATIENCE_SECONDS = 7.0
 # A sender earns more time at this rate, so a slow upload is fine and a trickle is not.
 _SLOWEST_BYTES_PER_SECOND = 4096
+# Arithmetic on the enum itself runs Python code.
+_DONT_WAIT = int(socket.MSG_DONTWAIT)
 
 
 class ClientSocket(socket.socket):
     """gunicorn's worker sets no timeout on headers, bodies or writes."""
 
     patience = PATIENCE_SECONDS
+    # gunicorn sends a head and its body one after the other. While this is b"", the head waits here.
+    head: bytes | None = None
 
     def recv(self, size: int, flags: int = 0) -> bytes:
         while True:
             try:
-                data = super().recv(size, flags | socket.MSG_DONTWAIT)
+                data = super().recv(size, flags | _DONT_WAIT)
             except BlockingIOError:
                 began = time.monotonic()
                 self._wait_or_give_up(select.POLLIN, self.patience)
@@ -27,17 +32,28 @@ class ClientSocket(socket.socket):
                 self.patience = min(self.patience + len(data) / _SLOWEST_BYTES_PER_SECOND, PATIENCE_SECONDS)
                 return data
 
-    def sendall(self, data: bytes, flags: int = 0) -> None:  # type: ignore[override]
+    def sendall(self, data: bytes) -> None:  # type: ignore[override]
+        if self.head is not None:
+            if not self.head:
+                self.head = data
+                return
+            data, self.head = self.head + data, None
         rest: bytes | memoryview = data
         while True:
             try:
-                sent = self.send(rest, flags | socket.MSG_DONTWAIT)
+                sent = self.send(rest, _DONT_WAIT)
             except BlockingIOError:
                 sent = 0
             if sent == len(rest):
                 return
             rest = memoryview(rest)[sent:]
             self._wait_or_give_up(select.POLLOUT, PATIENCE_SECONDS)
+
+    def flush(self) -> None:
+        """Sends a head that no body followed."""
+        head, self.head = self.head, None
+        if head:
+            self.sendall(head)
 
     def is_ready(self, event: int, seconds: float) -> bool:
         poller = select.poll()
@@ -47,5 +63,8 @@ class ClientSocket(socket.socket):
     def _wait_or_give_up(self, event: int, seconds: float) -> None:
         if not self.is_ready(event, seconds):
             self.patience = 0
+            if event == select.POLLOUT:
+                # Closing then resets the connection, and the kernel drops what the client never read.
+                self.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             # gunicorn takes this one error number as routine, and logs no traceback.
             raise ConnectionResetError(errno.ECONNRESET, "The client stalled")

@@ -43,6 +43,9 @@ def gunicorn_settings(config: Config, workers: int = 1) -> dict[str, Any]:
         "control_socket_disable": True,
         # Otherwise a loopback client could set SCRIPT_NAME and PATH_INFO by header.
         "forwarder_headers": "",
+        # No header is trusted from anyone, so gunicorn need not look up each request's address.
+        "secure_scheme_headers": {},
+        "forwarded_allow_ips": "*",
         "loglevel": "warning",
         "proc_name": "jan-api",
         "on_starting": on_starting,

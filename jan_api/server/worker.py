@@ -86,7 +86,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
             result = self._handle_while_busy(conn)
             if not result:
                 # The wait for a lingering peer happens here, and not on the thread that accepts.
-                conn.close(graceful=True)
+                conn.close(graceful=getattr(conn.sock, "patience", 1) > 0)
         except OSError:
             conn.close()
         finally:
@@ -104,6 +104,16 @@ class Worker(ThreadWorker):  # type: ignore[misc]
                 return result
             if not client.is_ready(select.POLLIN, _NEXT_REQUEST_SECONDS):
                 return result
+
+    def handle_request(self, req: Any, conn: Any) -> object:
+        client = conn.sock
+        if not isinstance(client, ClientSocket):
+            return super().handle_request(req, conn)
+        client.head = b""
+        try:
+            return super().handle_request(req, conn)
+        finally:
+            client.flush()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Goes on accepting, so that /ready and new calls get a 503 instead of hanging."""

@@ -1,6 +1,7 @@
 """Which models there are, kept up to date from the config, the upstreams' lists and the managed engines."""
 
 import difflib
+import heapq
 from collections.abc import Callable, Mapping
 
 from jan_api.config.rules import GROUP_PREFIX
@@ -152,12 +153,17 @@ class Catalog:
             return no_models(
                 [f"{it}: {found.failure.reason}" for it, found in self._lists.items() if found.failure]
             )
-        alike = [it for it in ids if name.lower() in it.lower()] + difflib.get_close_matches(
-            name, ids, cutoff=0.3
-        )
-        nearest = ", ".join(list(dict.fromkeys(alike or ids))[:3])
+        nearest = ", ".join(_nearest(name, ids))
         message = f"There is no model `{name}`. Nearest: {nearest or 'none'}. GET /models lists them all."
         return GatewayError(404, message, code="model_not_found", param="model", reason="unknown model")
+
+
+def _nearest(name: str, ids: list[str]) -> list[str]:
+    """difflib is slow, so it ranks only the ids that share the most pairs of letters with the name."""
+    name = name[:100].lower()
+    pairs = {name[at : at + 2] for at in range(len(name) - 1)}
+    likely = heapq.nlargest(20, ids, key=lambda it: sum(map(it.lower().__contains__, pairs)))
+    return heapq.nlargest(3, likely, key=lambda it: difflib.SequenceMatcher(None, name, it.lower()).ratio())
 
 
 def no_models(details: list[str]) -> GatewayError:

@@ -14,6 +14,7 @@ from jan_api.web.body import read_json
 from jan_api.web.rendering import JSON
 from jan_api.web.visit import Visit, current_visit
 
+_EVENT_STREAM = "text/event-stream; charset=utf-8"
 _STREAM_HEADERS = (("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no"))
 _ANTHROPIC_HEADERS = {"anthropic-version": "HTTP_ANTHROPIC_VERSION", "anthropic-beta": "HTTP_ANTHROPIC_BETA"}
 
@@ -33,9 +34,9 @@ def answer(dialect: DialectName) -> Response:
     body = Delivery(exchange, flow, visit.release, comments=gateway.config.server.comment_heartbeats).start()
     visit.headers += _STREAM_HEADERS
     if isinstance(body, bytes):
-        return _whole(visit, body, "text/event-stream; charset=utf-8")
+        return _whole(visit, body, _EVENT_STREAM)
     visit.name_model()
-    return Response(body, content_type="text/event-stream; charset=utf-8")
+    return Response(body, content_type=_EVENT_STREAM, direct_passthrough=True)
 
 
 def count() -> Response:

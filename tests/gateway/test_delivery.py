@@ -89,8 +89,8 @@ def test_when_pings_no_longer_count_empty_deltas_take_over(stream, monkeypatch):
 
 def test_comments_can_be_turned_off(stream):
     early, whole = stream("/chat/completions", hello(), comment_heartbeats=False)
-    assert early == [b""] * 3
-    assert whole.startswith(b"data: ")
+    assert early == [b"\n"] * 3
+    assert whole.lstrip().startswith(b"data: ")
 
 
 def test_once_the_headers_are_out_a_failure_is_an_error_event(stream, upstream):

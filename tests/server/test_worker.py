@@ -1,4 +1,5 @@
 import contextlib
+import http.client
 import itertools
 import json
 import resource
@@ -107,3 +108,12 @@ def test_the_crew_stays_within_its_limit_runs_every_job_and_shrinks_again(monkey
     wait_until(lambda: len(threads) == 50, "all jobs to run")
     assert len(set(threads)) <= 4
     wait_until(lambda: not any(thread.is_alive() for thread in threads), "idle threads to end")
+
+
+def test_a_response_without_a_body_is_sent_at_once_and_keeps_its_connection(upstream, start_gateway):
+    connection = http.client.HTTPConnection("127.0.0.1", start_gateway(upstream.provider()).port, timeout=5)
+    for method in ("HEAD", "OPTIONS", "GET"):
+        connection.request(method, "/health")
+        reply = connection.getresponse()
+        assert (reply.status, bool(reply.read()), reply.will_close) == (200, method == "GET", False)
+    connection.close()
