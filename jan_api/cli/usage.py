@@ -12,13 +12,13 @@ import click
 import msgspec
 
 from jan_api.cli.options import config_option
-from jan_api.cli.tables import print_table
 from jan_api.config.source import ConfigSource
+from jan_api.telemetry.text import printable
 from jan_api.telemetry.usage_file import KEPT_DAYS, open_for_reading, usage_path
 from jan_api.telemetry.usage_reader import Grouping, Report, Totals, report
 
 _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-_FIGURES = ("Requests", "Errors", "Input", "Cached", "Output", "Tool calls", "First token", "Duration")
+_FIGURES = ("Requests", "Errors", "Input", "Cached", "Output", "Tools", "TTFT", "Time")
 
 
 def _read_since(_context: click.Context, _option: click.Parameter, text: str) -> datetime:
@@ -103,13 +103,12 @@ def _as_text(name: str) -> str:
 
 
 def _print_table(found: Report, by: Grouping) -> None:
-    lines = [_FIGURES, *(_cells(totals) for totals in (*found.groups, found.total))]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    headings, *rows = (
-        [cell.rjust(width) for cell, width in zip(line, widths, strict=True)] for line in lines
-    )
-    names = [*(str(group.name) or "(none)" for group in found.groups), "Total"]
-    print_table([by.title(), *headings], ([name, *row] for name, row in zip(names, rows, strict=True)))
+    """Figures line up on the right and never fold, which `print_table` does not offer."""
+    names = [by.title(), *(printable(str(group.name)) or "(none)" for group in found.groups), "Total"]
+    rows = [_FIGURES, *(_cells(totals) for totals in (*found.groups, found.total))]
+    name_width, *widths = (max(map(len, column)) for column in (names, *zip(*rows, strict=True)))
+    for name, row in zip(names, rows, strict=True):
+        click.echo("  ".join([name.ljust(name_width), *map(str.rjust, row, widths)]))
 
 
 def _cells(totals: Totals) -> tuple[str, ...]:

@@ -31,7 +31,7 @@ class Peers:
         with contextlib.ExitStack() as stack:
             # All are asked before any is heard, so they work at the same time.
             asked = [_send(stack, path, question) for path in self._others()]
-            return [peer and _hear(peer, deadline) for peer in asked]
+            return [_hear(peer, deadline) if peer else None for peer in asked]
 
     def close(self) -> None:
         self._closed.set()

@@ -42,10 +42,7 @@ def status_data(gateway: Gateway, range_name: str) -> dict[str, Any]:
         "providers": _merge(row for one in snapshots for row in one.providers),
         "engines": gateway.engines.status(),
         "tool_servers": _merge(row for one in snapshots for row in one.tool_servers),
-        "models": [
-            {"id": model.id, "owned_by": model.owned_by, "context_window": model.context_window}
-            for model in gateway.catalog.listing()
-        ],
+        "models": gateway.catalog.listing(),
         "approvals": _approvals(snapshots),
         "in_flight": sum(one.in_flight for one in snapshots),
         "live": live[:LIVE_SHOWN],

@@ -37,7 +37,7 @@ class Recorder:
             return
         row = row_of(call, call.duration_seconds)
         finished = Finished(
-            row, call.method, call.model_label, call.failovers, call.cooldowns, call.tool_runs
+            row, call.method, call.model_label, call.failovers, call.cooldowns, call.tool_runs, call.dropped
         )
         self._lines.add(finished)
         if call.is_model_call:

@@ -43,10 +43,10 @@ def _lines(finished: list[Finished]) -> Iterator[str]:
                 f"outcome={run.outcome} duration={run.duration_ms:.0f}ms\n"
             )
         method = _value(printable(call.method, 20))
-        yield f"{stamp} {row.id} {method} {row.route or '-'} {row.status}{_fields(row)}\n"
+        yield f"{stamp} {row.id} {method} {row.route or '-'} {row.status}{_fields(row, call.dropped)}\n"
 
 
-def _fields(row: Row) -> str:
+def _fields(row: Row, dropped: list[str]) -> str:
     text = f" key={_value(row.key_name)}" if row.key_name else ""
     if row.model_asked or row.model_used:
         text += f" model={_value(row.model_asked)} used={_value(row.model_used)}"
@@ -57,6 +57,8 @@ def _fields(row: Row) -> str:
         text += f" in={row.input_tokens} cached={row.cached_tokens} out={row.output_tokens}"
     if row.attempts > 1:
         text += f" attempts={row.attempts}"
+    if dropped:
+        text += f" dropped={_value(printable(','.join(dict.fromkeys(dropped)), NAME_LIMIT))}"
     if row.failure:
         text += f" error={_value(row.failure)}"
     return text

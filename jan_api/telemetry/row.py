@@ -46,6 +46,7 @@ class Finished(Struct, gc=False):
     failovers: int
     cooldowns: int
     tool_runs: list[ToolRun]
+    dropped: list[str]
 
 
 def row_of(call: Call, seconds: float) -> Row:

@@ -12,8 +12,9 @@ MINUTE, HOUR, DAY = 60, 3_600, 86_400
 SPANS = (MINUTE, HOUR, DAY)
 COLUMNS = ", ".join(Row.__struct_fields__)
 FAILED = f"status >= 400 AND status != {CLIENT_LEFT}"
+_TIMED = "status < 400 AND first_token_ms IS NOT NULL"
 
-# What one call adds to each column of `totals`. Only answered calls count towards the times.
+# What one call adds to each column of `totals`. Both times are taken from the same calls.
 _SHARES = {
     "requests": "1",
     "errors": FAILED,
@@ -22,9 +23,9 @@ _SHARES = {
     "cached_tokens": "cached_tokens",
     "output_tokens": "output_tokens",
     "tool_calls": "tool_calls",
-    "first_tokens": "status < 400 AND first_token_ms IS NOT NULL",
-    "first_token_ms": "(status < 400) * coalesce(first_token_ms, 0)",
-    "duration_ms": "(status < 400) * duration_ms",
+    "timed": _TIMED,
+    "first_token_ms": f"({_TIMED}) * coalesce(first_token_ms, 0)",
+    "duration_ms": f"({_TIMED}) * duration_ms",
 }
 SUMS = tuple(_SHARES)
 # `totals` adds each call up three times over, by these names. Pairs of key and model would be too many.

@@ -96,9 +96,9 @@ def _sum_since(db: sqlite3.Connection, since: float, kind: str, step: int = 0) -
 
 def _totals(name: str | int, values: Sequence[Any]) -> Totals:
     sums = dict(zip(SUMS, values, strict=True))
-    answered = sums["requests"] - sums["errors"] - sums["cancelled"]
-    first_token = _mean(sums.pop("first_token_ms"), sums.pop("first_tokens"))
-    duration = _mean(sums.pop("duration_ms"), answered)
+    timed = sums.pop("timed")
+    first_token = _mean(sums.pop("first_token_ms"), timed)
+    duration = _mean(sums.pop("duration_ms"), timed)
     return Totals(name, **sums, mean_first_token_ms=first_token, mean_duration_ms=duration)
 
 

@@ -23,7 +23,7 @@ def usage(tmp_path):
 def test_the_table_has_the_heaviest_key_first_and_a_total(usage, tmp_path):
     store(tmp_path, [row(), row(status=502), row(key_name="ci", input_tokens=5000)])
     assert [" ".join(line.split()) for line in usage().stdout.splitlines()[2:]] == [
-        "Key Requests Errors Input Cached Output Tool calls First token Duration",
+        "Key Requests Errors Input Cached Output Tools TTFT Time",
         "ci 1 0 5,000 60 20 0 250 ms 1.5 s",
         "laptop 2 1 200 120 40 0 250 ms 1.5 s",
         "Total 3 1 5,200 180 60 0 250 ms 1.5 s",

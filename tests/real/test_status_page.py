@@ -24,7 +24,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """Fails the test on a script error, a breach of the page's policy, an outside request or a key in a URL."""
+    """Fails the test on a script error, a breach of policy, an outside request or a key in a URL."""
     faults, urls = [], []
     with browser.new_context(permissions=["clipboard-read"]) as context:
         page = context.new_page()

@@ -51,10 +51,11 @@ def test_any_text_becomes_printable_and_bounded(text):
 
 def test_a_request_gets_one_line_and_each_tool_call_another(logged):
     call = finished_call(started_at=0, attempts=2, tool_runs=[ToolRun("files", "read", 12.2, "ok")])
+    call.dropped += ["seed", "web search", "seed"]
     assert logged(call) == [
         f"1970-01-01T00:00:01Z {call.id} TOOL server=files tool=read outcome=ok duration=12ms",
         f"1970-01-01T00:00:01Z {call.id} POST /chat/completions 200 key=laptop model=coder used=up/qwen "
-        "ttft=250ms duration=1500ms in=100 cached=60 out=20 attempts=2",
+        'ttft=250ms duration=1500ms in=100 cached=60 out=20 attempts=2 dropped="seed,web search"',
     ]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from jan_api.telemetry import usage_reader
 from jan_api.telemetry.usage_file import DAY, HOUR, KEPT_DAYS, MINUTE, open_for_reading, usage_path
@@ -24,11 +25,12 @@ moments = st.builds(
     st.sampled_from([-0.5, 0, 0.5, 30]),
 )
 rows = st.builds(
-    lambda at, key, model, tokens: row(ended_at=at, key_name=key, model_used=model, input_tokens=tokens),
-    moments,
-    st.sampled_from(["laptop", "ci", "", "007"]),
-    st.sampled_from(["a", "b'; --", "12"]),
-    st.integers(0, 999),
+    replace,
+    st.just(row()),
+    ended_at=moments,
+    key_name=st.sampled_from(["laptop", "ci", "", "007"]),
+    model_used=st.sampled_from(["a", "b'; --", "12"]),
+    input_tokens=st.integers(0, 999),
 )
 NAME_OF = {
     "key": lambda one: one.key_name,
@@ -66,7 +68,7 @@ def test_a_series_has_no_gaps(tmp_path, step):
 
 
 def test_failures_and_cancelled_calls_are_counted_apart_and_leave_the_times_alone(tmp_path):
-    answered = [row(first_token_ms=100, duration_ms=1000), row(first_token_ms=None, duration_ms=2000)]
+    answered = [row(first_token_ms=100, duration_ms=1500), row(first_token_ms=None, duration_ms=9)]
     store(tmp_path, [*answered, row(status=502, duration_ms=1), row(status=499, duration_ms=1)])
     with reading(tmp_path) as db:
         total = usage_reader.report(db, 0, "key").total

@@ -110,13 +110,15 @@ function bars(chart, heights, top) {
   });
 }
 
-// A step without calls is a gap in the line, and a step between two gaps is a dot.
+// A step without calls is a gap in the line, and a step between two gaps is a dash.
 function curve(part, series, top) {
   const values = series.map(part.of);
+  const isKnown = (index) => typeof values[index] === "number";
   const moves = values.map((value, index) => {
     if (value === null) return "";
-    const point = `${((index + 0.5) * WIDTH) / values.length} ${HEIGHT - (value / top) * HEIGHT}`;
-    return (values[index - 1] ?? null) === null ? `M${point}h0` : `L${point}`;
+    const [x, y] = [((index + 0.5) * WIDTH) / values.length, HEIGHT - (value / top) * HEIGHT];
+    if (isKnown(index - 1)) return `L${x} ${y}`;
+    return isKnown(index + 1) ? `M${x} ${y}` : `M${x - 5} ${y}h10`;
   });
   return svg("path", { class: part.tone, d: moves.join("") });
 }

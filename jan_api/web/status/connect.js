@@ -26,39 +26,41 @@ client = Anthropic(base_url=${quoted(root)}, api_key=${pythonKey(hasKey)})
 reply = client.messages.create(model=${quoted(model)}, max_tokens=1024, messages=${HELLO})
 print(reply.content[-1].text)`,
 
-  "Claude Code": ({ root, model, hasKey }) => `# On the gateway's own machine:
+  "Claude Code": ({ root, model, context, hasKey }) => `# On the gateway's own machine:
 jan-api launch claude --model ${shell(model)}
 
 # From any other:
 export ANTHROPIC_BASE_URL=${shell(root)} ANTHROPIC_AUTH_TOKEN=${shellKey(hasKey)}
 export ANTHROPIC_MODEL=${shell(model)} ANTHROPIC_DEFAULT_{OPUS,SONNET,HAIKU}_MODEL=${shell(model)}
-claude`,
+${context ? `CLAUDE_CODE_MAX_CONTEXT_TOKENS=${context} ` : ""}claude`,
 
-  Codex: ({ url, model, hasKey }) => `# On the gateway's own machine:
+  Codex: ({ url, model, context, hasKey }) => `# On the gateway's own machine:
 jan-api launch codex --model ${shell(model)}
 
 # From any other:
-codex --model ${shell(model)} -c model_provider=jan \\
+codex --model ${shell(model)} -c model_provider=jan ${context ? `-c model_context_window=${context} ` : ""}\\
   -c ${shell(`model_providers.jan={name="jan-api", base_url=${quoted(url)}, wire_api="responses"${hasKey ? ', env_key="JAN_API_KEY"' : ""}}`)}`,
 
-  pi: ({ url, model, hasKey }) => `# On the gateway's own machine:
+  pi: ({ url, model, context, hasKey }) => `# On the gateway's own machine:
 jan-api launch pi --model ${shell(model)}
 
 # From any other, put this in ~/.pi/agent/models.json and run pi --provider jan:
 {"providers": {"jan": {"baseUrl": ${quoted(url)}, "api": "openai-completions",
-  "apiKey": "${hasKey ? "JAN_API_KEY" : "unused"}", "models": [{"id": ${quoted(model)}}]}}}`,
+  "apiKey": "${hasKey ? "JAN_API_KEY" : "unused"}", "models": [${quoted({ id: model, contextWindow: context ?? undefined })}]}}}`,
 };
 
 export function showSnippet(status, client) {
   const picker = byId("model");
   const chosen = picker.value;
-  const ids = status.models.map((model) => model.id);
+  const ids = status.models.filter((model) => !model.is_embedding).map((model) => model.id);
   if (!ids.length) ids.push("MODEL");
   show("model", ids.map((id) => set(html("option", id), { value: id })));
   picker.value = ids.includes(chosen) ? chosen : ids[0];
   const here = new URL(".", location.href).href.slice(0, -1);
   const root = status.prefix && here.endsWith(status.prefix) ? here.slice(0, -status.prefix.length) : here;
-  show("snippet", SNIPPETS[client]({ root, url: root + status.prefix, model: picker.value, hasKey: status.key_required }));
+  const model = picker.value;
+  const context = status.models.find(({ id }) => id === model)?.context_window;
+  show("snippet", SNIPPETS[client]({ root, url: root + status.prefix, model, context, hasKey: status.key_required }));
 }
 
 export function copySnippet() {

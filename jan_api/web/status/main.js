@@ -75,8 +75,9 @@ function render() {
 
 function health(status) {
   if (status.draining) return ["warn", "Shutting down"];
-  const parts = [...status.providers, ...status.engines, ...status.tool_servers];
-  const troubles = status.problems.length + parts.filter((part) => ["down", "cooling"].includes(part.state)).length;
+  const engines = status.engines.flatMap((engine) => [engine, ...engine.models]);
+  const parts = [...status.providers, ...engines, ...status.tool_servers];
+  const troubles = status.problems.length + parts.filter((part) => ["down", "cooling", "failed"].includes(part.state)).length;
   if (troubles) return ["warn", `Serving, with ${count(troubles, "problem")}`];
   return status.models.length ? ["good", "Serving"] : ["warn", "No models"];
 }
