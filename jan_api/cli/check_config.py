@@ -25,15 +25,16 @@ def check_config(config: Config) -> list[Finding]:
     # From here on, whatever would be logged is in the findings.
     logging.getLogger("jan_api").addHandler(logging.NullHandler())
     catalog = Catalog(config, lambda: inventory.models)
+    providers = {name: ProviderCheck(name, provider) for name, provider in config.providers.items()}
     with (
         tempfile.TemporaryDirectory() as scratch,
         closing(Toolbox(config.tools, Path(scratch))) as toolbox,
         ThreadPoolExecutor(16) as pool,
     ):
-        probes = [pool.submit(ProviderCheck(*entry).run) for entry in config.providers.items()]
+        probes = [pool.submit(provider.run) for provider in providers.values()]
         engines = list(check_engines(inventory, Path(scratch)))
         findings = [*(finding for probe in probes for finding in probe.result()), *engines]
-        findings += NameCheck(catalog, findings).run(config)
+        findings += NameCheck(catalog, providers, findings).run(config)
         findings += _check_tool_servers(toolbox)
     if not (config.providers or inventory.models):
         findings.append(Finding("models", "-", "down", _NO_MODELS))

@@ -9,7 +9,7 @@ from jan_api.cli.tables import count
 from jan_api.engines.gguf import read_header
 from jan_api.engines.inventory import Inventory
 from jan_api.engines.llama import Router
-from jan_api.engines.mlx_models import files_of, read_chat_template
+from jan_api.engines.mlx_models import files_of, has_weights, read_chat_template
 from jan_api.engines.mlx_server import KEY_VARIABLE
 from jan_api.engines.plan import EngineFailure, EngineKind, ModelSpec
 from jan_api.engines.programs import engine_environment
@@ -74,7 +74,7 @@ def _check_safetensors(model: ModelSpec) -> Finding:
     folder = files_of(model.location)
     if folder is None:
         return Finding("model", model.id, "warning", "not downloaded yet, so its first request will wait")
-    if not any(folder.glob("model*.safetensors")):
+    if not has_weights(folder):
         return Finding("model", model.id, "down", f"{folder} has no model*.safetensors; download it again")
     return judge_chat_model(
         model.id, model.context_window, "tools" in read_chat_template(folder), _LARGER_MODEL

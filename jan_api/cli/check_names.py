@@ -1,8 +1,9 @@
 """Checks that each group and alias leads to a model that is up."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from jan_api.cli.check_providers import ProviderCheck
 from jan_api.cli.findings import Finding
 from jan_api.config.rules import GROUP_PREFIX
 from jan_api.config.schema import Config
@@ -12,7 +13,10 @@ from jan_api.upstream.targets import Target
 
 
 class NameCheck:
-    def __init__(self, catalog: Catalog, findings: Sequence[Finding]) -> None:
+    def __init__(
+        self, catalog: Catalog, providers: Mapping[str, ProviderCheck], findings: Sequence[Finding]
+    ) -> None:
+        self._providers = providers
         self._catalog = catalog
         self._ids = [model.id for model in catalog.listing(fresh=True)]
         self._down = {(finding.kind, finding.name) for finding in findings if finding.state == "down"}
@@ -27,13 +31,18 @@ class NameCheck:
         return self._judge("group", name, members, self._catalog.resolve(GROUP_PREFIX + name).absent)
 
     def _judge(self, kind: str, name: str, members: list[str], absent: Sequence[str] = ()) -> Finding:
-        troubles = (
-            self._unknown(member) if member in absent else self._trouble(member) for member in members
-        )
-        problems = list(filter(None, troubles))
+        troubles = {it: self._unknown(it) if it in absent else self._trouble(it) for it in members}
+        problems = [
+            line for it, trouble in troubles.items() for line in ([trouble] if trouble else self._doubts(it))
+        ]
         if not problems:
             return Finding(kind, name, "ok", ", ".join(members))
-        return Finding(kind, name, "warning" if len(problems) < len(members) else "down", "\n".join(problems))
+        return Finding(kind, name, "down" if all(troubles.values()) else "warning", "\n".join(problems))
+
+    def _doubts(self, name: str) -> Iterator[str]:
+        for target in self._catalog.resolve(name).targets:
+            if target.upstream and (doubt := self._providers[target.upstream.name].doubt(target.model)):
+                yield doubt
 
     def _trouble(self, name: str) -> str | None:
         try:

@@ -4,6 +4,7 @@ import contextlib
 from typing import Any, NamedTuple
 
 import requests
+from urllib3.exceptions import LocationParseError
 
 from jan_api.cli.findings import AGENT_CONTEXT, Finding, judge_chat_model
 from jan_api.cli.tables import count
@@ -28,6 +29,11 @@ class _Answer(NamedTuple):
         return [str(entry.get("id")) for entry in entries if isinstance(entry, dict)]
 
     @property
+    def is_of_router(self) -> bool:
+        entries = self.body.get("data", []) if isinstance(self.body, dict) else []
+        return any(isinstance(entry, dict) and "status" in entry for entry in entries)
+
+    @property
     def refuses_key(self) -> bool:
         # Google's status for a wrong key is 400.
         return self.status in (401, 403) or (self.status == 400 and "api key" in str(self.body).lower())
@@ -40,6 +46,8 @@ class ProviderCheck:
         self._kind = kind_of(provider)
         self._dialect = dialect_of(provider)
         self._keys: list[str | None] = [*provider.api_keys] or [None]
+        # Stays None for a provider that has no list, or that answers to any name.
+        self._ids: list[str] | None = None
 
     def run(self) -> list[Finding]:
         """The provider's own finding comes first."""
@@ -47,6 +55,18 @@ class ProviderCheck:
             return self._probe()
         except requests.RequestException as error:
             return [self._down(_unreachable(self._provider.base_url, error))]
+        except LocationParseError:
+            return [self._down(f"{self._provider.base_url} has no valid host name; correct base_url")]
+
+    def doubt(self, model: str) -> str | None:
+        """After `run`. It is no more than a doubt, as providers also serve names that they do not list."""
+        ids = self._ids
+        if ids is None or any(
+            model in (it, it.removesuffix(":latest").removeprefix("models/")) for it in ids
+        ):
+            return None
+        hint = suggest(model, ids)[:200] if ids else "it lists nothing"
+        return f"{self._name} does not list `{model}`; {hint}"
 
     def _probe(self) -> list[Finding]:
         base = self._provider.base_url
@@ -56,14 +76,16 @@ class ProviderCheck:
         ids = answers[0].model_ids
         if ids is None:
             return [self._without_list(answers[0].status)]
-        # These two answer to any name.
-        unlisted = [] if self._kind in ("llama.cpp", "mlx") else self._unlisted(ids)
+        judged = self._llama_model(ids)
+        if answers[0].is_of_router or not (judged or self._kind in ("llama.cpp", "mlx")):
+            self._ids = ids
+        unlisted = list(filter(None, map(self.doubt, self._provider.models)))
         if unlisted or not (ids or self._provider.models):
             finding = Finding("provider", self._name, "warning", "\n".join(unlisted) or "it lists no models")
         else:
             served = count(len(self._provider.models or ids), "model")
             finding = Finding("provider", self._name, "ok", f"{served} at {base}")
-        return [finding, *self._llama_model(ids)]
+        return [finding, *judged]
 
     def _try_key(self, key: str | None) -> _Answer:
         """The model list, unless the key is refused. Where the list is public, it says nothing of the key."""
@@ -95,7 +117,8 @@ class ProviderCheck:
         if 300 <= status < 400:
             return self._down(f"it redirects ({status}); set base_url to where it leads, often https")
         stem = next((base.removesuffix(end) for end in _ROUTE_ENDINGS if base.endswith(end)), base)
-        for better in dict.fromkeys((stem, f"{stem}/v1", f"{stem}/api/v1", f"{stem.rpartition('/')[0]}/v1")):
+        parent = stem.rpartition("/")[0].removesuffix("/v1")
+        for better in dict.fromkeys((stem, f"{stem}/v1", f"{stem}/api/v1", f"{parent}/v1")):
             if better != base and better.count("/") > 2 and self._lists_models(better, key):
                 fault = "lacks /v1" if better == f"{base}/v1" else "has the wrong path"
                 return self._down(f'base_url {fault}; write base_url = "{better}"')
@@ -108,12 +131,6 @@ class ProviderCheck:
     def _lists_models(self, base: str, key: str | None) -> bool:
         answer = self._ask(f"{base}/models", key)
         return answer.refuses_key or answer.model_ids is not None
-
-    def _unlisted(self, ids: list[str]) -> list[str]:
-        known = {*ids, *(name.removesuffix(":latest").removeprefix("models/") for name in ids)}
-        missing = [model for model in self._provider.models if model not in known]
-        hints = (suggest(model, ids)[:200] if ids else "it lists nothing" for model in missing)
-        return [f"it does not list `{model}`; {hint}" for model, hint in zip(missing, hints, strict=True)]
 
     def _llama_model(self, ids: list[str]) -> list[Finding]:
         """A llama-server with one model tells its context and what its template can do."""
@@ -153,7 +170,8 @@ def _unreachable(url: str, error: requests.RequestException) -> str:
     if isinstance(error, requests.exceptions.ProxyError):
         return f"the proxy for {url} failed; correct HTTPS_PROXY, or add the host to NO_PROXY"
     if isinstance(error, requests.Timeout):
-        return f"{url} did not answer in {_TIMEOUT_SECONDS} s; check the address and any firewall"
+        plain = ", and use http:// if it has no TLS" if url.startswith("https:") else ""
+        return f"{url} did not answer in {_TIMEOUT_SECONDS} s; check the address and any firewall{plain}"
     if "NameResolutionError" in str(error):
         return f"the host name in {url} is not known; check its spelling, and the network"
     return f"nothing answers at {url}; start the server, or correct the host and port in base_url"

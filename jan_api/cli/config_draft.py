@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from jan_api.cli.discovery import find_running_servers
+from jan_api.cli.first_run import STARTER_MODEL, has_starter, has_usable_model
 from jan_api.cli.model_option import holds_gguf_models
 from jan_api.cli.tables import count
 from jan_api.config.schema import Config, Server
@@ -28,10 +29,6 @@ _HEADING = """\
 # jan-api's config. A running gateway applies changes when you save.
 # ${NAME} in a string is read from the environment."""
 _EXAMPLES = """\
-# One mlx_lm.server for each model, started on first use. Needs the `mlx` extra.
-# [engines.mlx]
-# models = ["mlx-community/Qwen3-4B-4bit"]
-
 # Served as group/coder: when one member fails, the next one answers.
 # [groups.coder]
 # members = ["qwen3-coder", "openrouter/qwen/qwen3-coder"]
@@ -60,9 +57,11 @@ class Draft:
 def draft_config() -> Draft:
     draft = Draft([_HEADING])
     _add_server(draft)
+    from_jan = len(draft.findings)
     _add_running_servers(draft)
     _add_hosted_providers(draft)
     _add_models_folder(draft)
+    _add_mlx(draft, has_others=len(draft.findings) > from_jan or has_usable_model(Config()))
     draft.sections.append(_EXAMPLES)
     return draft
 
@@ -122,6 +121,16 @@ def _add_models_folder(draft: Draft) -> None:
         draft.findings.append(f"the GGUF files in {folder}")
     else:
         draft.sections.append(_commented(f"{note}\n{table}"))
+
+
+def _add_mlx(draft: Draft, *, has_others: bool) -> None:
+    """A gateway that has only the starter model must not lose it when its first config appears."""
+    note = "One mlx_lm.server for each model, started on first use. Needs the `mlx` extra."
+    if has_starter() and not has_others:
+        draft.sections.append(f'# {note}\n[engines.mlx]\nmodels = ["{STARTER_MODEL}"]')
+        draft.findings.append(f"{STARTER_MODEL}, which is already downloaded")
+    else:
+        draft.sections.append(_commented(f'{note}\n[engines.mlx]\nmodels = ["mlx-community/Qwen3-4B-4bit"]'))
 
 
 def _commented(text: str) -> str:

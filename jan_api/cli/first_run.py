@@ -15,7 +15,7 @@ from jan_api.cli.model_option import NamedModels, read_model_options
 from jan_api.config.schema import Config, MlxEngine, Provider
 from jan_api.config.source import ConfigSource
 from jan_api.engines.inventory import take_inventory
-from jan_api.engines.mlx_models import is_repo
+from jan_api.engines.mlx_models import files_of, has_weights, is_repo
 from jan_api.engines.programs import mlx_program, python_module
 from jan_api.errors import ConfigError
 
@@ -34,7 +34,7 @@ def with_local_models(source: ConfigSource, names: Sequence[str], checkout: Path
     running, starter = dict[str, Provider](), NamedModels()
     if not names and is_unconfigured(source):
         running = find_running_servers()
-        if checkout and not running and not _has_usable_model(config, checkout):
+        if not running and (checkout or has_starter()) and not has_usable_model(config, checkout):
             click.echo(_STARTER_NOTICE, err=True)
             starter = NamedModels(mlx=[STARTER_MODEL])
 
@@ -45,7 +45,8 @@ def with_local_models(source: ConfigSource, names: Sequence[str], checkout: Path
 
     if checkout and (named.mlx or starter.mlx or config.engines.mlx):
         _install_mlx(checkout)
-    _prepare(named if names else starter, config)
+    if names or checkout:
+        _prepare(named if names else starter, config)
     return dataclasses.replace(source, adjust=adjust)
 
 
@@ -53,10 +54,17 @@ def is_unconfigured(source: ConfigSource) -> bool:
     return not source.required and not source.path.exists()
 
 
-def _has_usable_model(config: Config, checkout: Path) -> bool:
+def has_starter() -> bool:
+    """Whether an earlier run has left the starter model here, ready to run."""
+    folder = files_of(STARTER_MODEL)
+    return bool(folder and has_weights(folder)) and not mlx_program(MlxEngine()).missing
+
+
+def has_usable_model(config: Config, checkout: Path | None = None) -> bool:
     inventory = take_inventory(config)
     if inventory.models_of("mlx"):
-        _install_mlx(checkout)
+        if checkout:
+            _install_mlx(checkout)
         return True
     # Jan fetches an embedding model of its own accord, and nobody can chat with that.
     chat_models = [model for model in inventory.models.values() if not model.embedding]

@@ -32,5 +32,6 @@ def command(source: ConfigSource) -> None:
     for finding in draft.findings or ["no model yet: add a provider or an engine, as its comments show"]:
         click.echo(f"  {finding}")
     option = f" --config {shlex.quote(str(path))}" if source.required else ""
-    click.echo("Clients need the key that stands in it as `api_key`.")
+    click.echo("Clients now need the key that stands in it as `api_key`. To use it in this shell:")
+    click.echo(f"  export JAN_API_KEY=$(grep '^api_key = \"jan-' {shlex.quote(str(path))} | cut -d'\"' -f2)")
     click.echo(f"Next: `jan-api check{option}`, then `jan-api serve{option}`.")

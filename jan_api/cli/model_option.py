@@ -43,10 +43,12 @@ def read_model_options(names: Sequence[str]) -> NamedModels:
             if name.lower().endswith((".gguf", ".safetensors")) or not is_repo(repo):
                 raise ConfigError(f"--model {name}: no such file or folder; {_CHOICES}")
             named.mlx.append(repo)
-        elif path.suffix == ".safetensors" or any(path.glob("*.safetensors")):
-            named.mlx.append(str(_safetensors_folder(name, path)))
+        elif folder := _safetensors_folder(path):
+            named.mlx.append(str(folder))
         elif holds_gguf_models(path):
             named.gguf.append(path)
+        elif path.suffix == ".safetensors" or any(path.glob("*.safetensors")):
+            raise ConfigError(f"--model {name}: the weights need their config.json and tokenizer beside them")
         else:
             raise ConfigError(f"--model {name}: there is no model in it; {_CHOICES}")
     return named
@@ -67,8 +69,6 @@ def _starts_as_gguf(path: Path) -> bool:
         return False
 
 
-def _safetensors_folder(name: str, path: Path) -> Path:
-    folder = path if path.is_dir() else path.parent
-    if not (folder / "config.json").exists():
-        raise ConfigError(f"--model {name}: the weights need their config.json and tokenizer beside them")
-    return folder
+def _safetensors_folder(path: Path) -> Path | None:
+    folder = path.parent if path.suffix == ".safetensors" else path
+    return folder if any(folder.glob("*.safetensors")) and (folder / "config.json").exists() else None

@@ -18,7 +18,8 @@ def command(source: ConfigSource, host: str | None, port: int | None, as_json: b
     """List the models of the running gateway."""
     from jan_api.cli.running import RunningGateway
 
-    models = RunningGateway(at_address(source, host, port)).ask("GET", "/models")["data"]
+    gateway = RunningGateway(at_address(source, host, port))
+    models = gateway.ask("GET", "/models", key=gateway.admin_key())["data"]
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(models)))
     elif models:

@@ -26,7 +26,7 @@ def command(source: ConfigSource, host: str | None, port: int | None, as_json: b
     from jan_api.cli.running import RunningGateway
 
     gateway = RunningGateway(at_address(source, host, port))
-    status = gateway.ask("GET", "/status/data?range=24h")
+    status = gateway.ask("GET", "/status/data?range=24h", key=gateway.admin_key())
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(status)))
         return

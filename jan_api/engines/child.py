@@ -52,7 +52,7 @@ class Child:
         self._reader.start()
 
     def endpoint(self, model: str) -> Endpoint:
-        return Endpoint(f"http://127.0.0.1:{self._port}/v1", self._key, model)
+        return Endpoint(f"http://127.0.0.1:{self._port}/v1", self._key, model, self.pid)
 
     def is_alive(self) -> bool:
         return self._process.poll() is None

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from jan_api.engines.mlx_models import has_weights
 from jan_api.engines.plan import EngineFailure
 
 # What MLX reads. A repo often holds the same weights in several other formats.
@@ -33,7 +34,7 @@ def download(repo: str, on_progress: Progress, *, every_seconds: float) -> Path:
 
     with contextlib.suppress(OSError, ValueError):
         folder = Path(snapshot_download(repo, allow_patterns=_PATTERNS, local_files_only=True))
-        if _has_weights(folder):
+        if has_weights(folder):
             return folder
     on_progress(0, 0)
     try:
@@ -42,13 +43,9 @@ def download(repo: str, on_progress: Progress, *, every_seconds: float) -> Path:
     except Exception as error:
         # The errors of its HTTP library come through as they are, and that differs between versions.
         raise EngineFailure(f"{repo} could not be downloaded: {_cause(error)}") from None
-    if not _has_weights(folder):
+    if not has_weights(folder):
         raise EngineFailure(f"{repo} has no safetensors weights; for a GGUF, download the file and name that")
     return folder
-
-
-def _has_weights(folder: Path) -> bool:
-    return any(folder.glob("model*.safetensors"))
 
 
 def _cause(error: BaseException) -> str:

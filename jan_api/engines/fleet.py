@@ -1,5 +1,6 @@
 """The engines that a plan calls for."""
 
+import contextlib
 import threading
 from functools import partial
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from jan_api.engines.llama import LoadedModel, Router, RouterOutdated
 from jan_api.engines.mlx import MlxServer
 from jan_api.engines.plan import Condition, Endpoint, EngineFailure, ModelSpec, Plan, Report
-from jan_api.engines.supervised import Running, Supervised
+from jan_api.engines.supervised import Retired, Running, Supervised
 
 
 class Fleet:
@@ -35,18 +36,25 @@ class Fleet:
             if needed and not self._router:
                 self._router = Supervised("llama-server", self._start_router, revive=True)
                 self._router.ensure_soon()
+            for supervised in outdated:
+                supervised.retire()
         for supervised in outdated:
-            supervised.retire()
+            supervised.stop()
 
     def load(self, model_id: str) -> Endpoint:
+        """If the model's settings change meanwhile, it is loaded again under the new ones."""
+        while True:
+            with contextlib.suppress(Retired):
+                return self._supervised(model_id).ensure().endpoint
+
+    def _supervised(self, model_id: str) -> Supervised[Running]:
         with self._lock:
             model = self._plan.models.get(model_id)
             if model is None:
                 raise EngineFailure(f"`{model_id}` is no longer among the local models")
             if model_id not in self._models:
                 self._models[model_id] = self._supervise(model)
-            supervised = self._models[model_id]
-        return supervised.ensure().endpoint
+            return self._models[model_id]
 
     def inspect(self) -> Report:
         with self._lock:

@@ -1,6 +1,8 @@
 """Everything that the engines can serve under a config. Taking it starts nothing."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from jan_api.config.schema import Config, LlamaCppEngine, MlxEngine
 from jan_api.engines.gguf_models import add_gguf_models
@@ -51,6 +53,10 @@ def take_inventory(config: Config) -> Inventory:
     programs: dict[EngineKind, Program] = {}
     if config.engines.llamacpp or "llama.cpp" in in_use:
         programs["llama.cpp"] = llama_program(llama, jan_folder)
+        if programs["llama.cpp"].missing:
+            # Whoever installs it, as the message says to, need not restart the gateway.
+            for folder in os.get_exec_path():
+                survey.watch(Path(folder, os.path.expanduser(llama.command or "llama-server")))
     if config.engines.mlx or "mlx" in in_use:
         programs["mlx"] = mlx_program(mlx)
     return Inventory(survey, programs)

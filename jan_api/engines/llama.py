@@ -141,7 +141,7 @@ class Router:
         """The router can say `loading` or `loaded` of a child that has died, so look at the process too."""
         deadline = time.monotonic() + seconds
         status = self._status(name)
-        port, process = status.port, self._process_of(status)
+        port, process = status.port, self._new_process_of(status)
         while process and is_running(process):
             self._wanted_at[name] = time.monotonic()
             if self._status(name).value in ("loaded", "sleeping"):
@@ -196,6 +196,13 @@ class Router:
             return status
         raise EngineFailure("llama-server is not acting as a router; take the model out of its args")
 
+    def _new_process_of(self, status: _Status) -> psutil.Process | None:
+        """For a moment after its start, a process shows no command line."""
+        deadline = time.monotonic() + _NOTICE_SECONDS
+        while not (process := self._process_of(status)) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        return process
+
     def _process_of(self, status: _Status) -> psutil.Process | None:
         with contextlib.suppress(psutil.Error):
             for process in psutil.Process(self._child.pid).children(recursive=True):
@@ -207,7 +214,7 @@ class Router:
 
 class LoadedModel:
     def __init__(self, router: Router, name: str, process: psutil.Process, window: int | None) -> None:
-        self.endpoint = replace(router.endpoint, model=name)
+        self.endpoint = replace(router.endpoint, model=name, pid=process.pid)
         self.context_window = window
         self._router = router
         self._process = process

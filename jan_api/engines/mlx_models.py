@@ -46,6 +46,10 @@ def files_of(location: str) -> Path | None:
         return None
 
 
+def has_weights(folder: Path) -> bool:
+    return any(folder.glob("model*.safetensors"))
+
+
 def read_context_window(folder: Path) -> int | None:
     try:
         config = msgspec.json.decode((folder / "config.json").read_bytes(), type=_ModelConfig)

@@ -45,6 +45,8 @@ class Endpoint(Struct, frozen=True):
     base_url: str
     api_key: str | None
     model: str
+    # Of the process that holds the model, so that the endpoint differs after any restart.
+    pid: int
 
 
 class Outcome(Struct, frozen=True, tag=True):

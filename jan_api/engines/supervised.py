@@ -16,6 +16,10 @@ _FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0
 _STEADY_SECONDS = 60.0
 
 
+class Retired(EngineFailure):
+    """It was stopped for good while someone waited for it."""
+
+
 class Running(Protocol):
     endpoint: Endpoint
     context_window: int | None
@@ -80,8 +84,10 @@ class Supervised(Generic[R]):
             self._lock.release()
 
     def retire(self) -> None:
-        """Stops it for good. A start that is under way stops its own result."""
+        """Nothing is started from now on. A start that is under way stops its own result."""
         self._retired.set()
+
+    def stop(self) -> None:
         if running := self._running:
             running.stop()
 
@@ -101,13 +107,15 @@ class Supervised(Generic[R]):
             if not self._retired.is_set():
                 return running
             running.stop()
-        raise EngineFailure(f"{self._name} was stopped, as its settings have changed; try again")
+        raise Retired(f"{self._name} was stopped")
 
     def _try_start(self) -> R:
         began = time.monotonic()
         try:
             running = self._start()
         except Exception as error:
+            if self._retired.is_set():
+                raise Retired(f"{self._name} was stopped") from None
             # Whatever went wrong, requests are waiting to hear of it.
             problem = f"{self._name} could not start: {error}"
             log.warning("%s", problem)

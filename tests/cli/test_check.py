@@ -54,7 +54,7 @@ def test_a_wrong_key_is_found_even_where_the_model_list_is_public(check, upstrea
     assert "set `api_key`" in rows["provider keyless"]
 
 
-@pytest.mark.parametrize("path", ["", "/v1/chat/completions", "/v2"])
+@pytest.mark.parametrize("path", ["", "/v1/chat/completions", "/v2", "/v1/v1"])
 @pytest.mark.parametrize("wrong", [error(404), raw("<html>", content_type="text/html")])
 def test_a_wrong_base_url_gets_the_right_one(check, upstream, path, wrong):
     upstream.on("/models", lambda request: {"data": []} if request.path == "/v1/models" else wrong)
@@ -74,6 +74,25 @@ def test_dead_providers_and_mistyped_names(check, upstream):
     assert rows["group some"].startswith("warning: `dead/x`")
     assert rows["group none"].startswith("down")
     assert re.match("down: .*moddel.*`model`", rows["group typo"])
+
+
+@pytest.mark.parametrize("kind", ["generic", "llama.cpp"])
+def test_a_mistyped_id_behind_a_providers_name_is_a_warning(check, upstream, kind):
+    upstream.on("/models", {"data": [{"id": "qwen3", "status": {"value": "unloaded"}}]})
+    names = table("groups.g", members=["up/qwen3", "up/qwn3"]) + table("aliases", a="up/qwn3")
+    code, rows = check(upstream.provider(kind=kind, models=[]) + names)
+    assert code == 0
+    assert rows["group g"] == rows["alias a"] == "warning: up does not list `qwn3`; did you mean `qwen3`?"
+
+
+def test_a_llama_server_with_one_model_answers_to_any_name(check, upstream):
+    code, rows = check(upstream.provider(kind="llama.cpp", models=["mine"]) + table("aliases", a="up/other"))
+    assert (code, [row[:2] for row in rows.values()]) == (0, ["ok", "ok"])
+
+
+def test_a_host_that_cannot_be_a_name(check):
+    code, rows = check(table("providers.up", base_url="http://127.0..1/v1"))
+    assert (code, "no valid host name" in rows["provider up"]) == (1, True)
 
 
 def test_a_running_llama_server_is_judged_for_agents(check, upstream):

@@ -5,8 +5,9 @@ from jan_api.cli.discovery import USUAL_SERVERS, find_running_servers
 from jan_api.cli.model_option import NamedModels, read_model_options
 from jan_api.config.schema import Provider
 from jan_api.config.source import ConfigSource
+from jan_api.engines.plan import Program
 from jan_api.errors import ConfigError
-from tests.engines.files import write_gguf, write_safetensors_folder
+from tests.engines.files import write_cached_repo, write_gguf, write_safetensors_folder
 from tests.support.processes import free_port
 from tests.support.replies import STALL
 
@@ -44,10 +45,23 @@ def test_found_servers_give_way_to_a_config_that_is_written_later(tmp_path, monk
     assert source.load().providers == {}
 
 
+def test_plain_serve_uses_the_starter_model_only_once_it_is_here(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(first_run, "find_running_servers", dict)
+    monkeypatch.setattr(first_run, "mlx_program", lambda _: Program(["mlx"]))
+    source = ConfigSource(tmp_path / "config.toml", required=False)
+    assert first_run.with_local_models(source, (), None).load().engines.mlx is None
+    write_cached_repo(tmp_path, first_run.STARTER_MODEL)
+    assert first_run.with_local_models(source, (), None).load().engines.mlx.models == [
+        first_run.STARTER_MODEL
+    ]
+
+
 def test_what_model_can_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     file, blob = write_gguf(tmp_path / "many/a.gguf"), write_gguf(tmp_path / "sha256-abc")
     folder = write_safetensors_folder(tmp_path / "maker/tuned")
+    (file.parent / "stray-adapter.safetensors").touch()
     names = ["many/a.gguf", "many/", "sha256-abc", "maker/tuned", "maker/tuned/model.safetensors"]
     assert read_model_options([*names, "maker/repo", "https://huggingface.co/maker/page/"]) == NamedModels(
         [file, file.parent, blob], [str(folder), str(folder), "maker/repo", "maker/page"]

@@ -1,15 +1,17 @@
 import re
 import stat
+import subprocess
 import tomllib
 
 import pytest
 from click.testing import CliRunner
 
-from jan_api.cli import config_draft
+from jan_api.cli import config_draft, first_run
 from jan_api.cli.main import main
 from jan_api.config.schema import Provider
 from jan_api.config.source import ConfigSource
-from tests.engines.files import write_gguf, write_jan_model
+from jan_api.engines.plan import Program
+from tests.engines.files import write_cached_repo, write_gguf, write_jan_model
 
 
 @pytest.fixture
@@ -60,6 +62,22 @@ def test_writes_what_it_finds_and_keys_by_name_only(init, running, home, tmp_pat
     }
     assert (config.server.jan_data_dir, config.engines.llamacpp.models_dir) == (jan, home.path / "models")
     assert "1 model from Jan" in result.output
+
+
+def test_keeps_the_starter_model_of_the_first_run_if_there_is_no_other(init, tmp_path, monkeypatch):
+    monkeypatch.setattr(first_run, "mlx_program", lambda _: Program(["mlx"]))
+    write_cached_repo(tmp_path, first_run.STARTER_MODEL)
+    init(HF_HUB_CACHE=str(tmp_path))
+    assert ConfigSource.find().load().engines.mlx.models == [first_run.STARTER_MODEL]
+    init("--config", tmp_path / "other.toml", HF_HUB_CACHE=str(tmp_path), OPENAI_API_KEY="sk-other")
+    assert ConfigSource(tmp_path / "other.toml").load(needs=()).engines.mlx is None
+
+
+def test_prints_a_line_that_exports_the_key(init, tmp_path):
+    path = tmp_path / "it's $mine é.toml"
+    line = re.search("export .*", init("--config", path, OPENAI_API_KEY="sk-other").output)[0]
+    key = subprocess.check_output(["/bin/sh", "-c", f'{line}; printf %s "$JAN_API_KEY"'], text=True)
+    assert key == ConfigSource(path).load(needs=()).server.api_key
 
 
 def test_never_overwrites_nor_follows_a_link(init, tmp_path):

@@ -44,3 +44,27 @@ def test_without_a_gateway_it_says_how_to_start_one(home, command):
     result = home.cli(command, "--port", port)
     assert result.returncode == 1
     assert f"No gateway is running at http://127.0.0.1:{port}" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["status", "models"])
+def test_with_client_keys_alone_the_key_comes_from_the_environment(start_gateway, upstream, command):
+    gateway = start_gateway(upstream.provider())
+    key = gateway.cli("keys", "add", "ops", "--admin").stdout
+    wait_until(lambda: "Export a key as JAN_API_KEY" in gateway.cli(command).stderr)
+    assert gateway.cli(command, env={"JAN_API_KEY": key}).returncode == 0
+    assert "characters that no key has" in gateway.cli(command, env={"JAN_API_KEY": f"“{key}”"}).stderr
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex", "pi"])
+def test_launch_does_not_take_that_key(start_gateway, upstream, agent):
+    gateway = start_gateway(upstream.provider())
+    key = gateway.cli("keys", "add", "ops", "--admin").stdout.strip()
+    wait_until(lambda: gateway.cli("models").returncode)
+    result = gateway.cli("launch", agent, "--print", env={"JAN_API_KEY": key})
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "JAN_API_CLIENT_KEY" in result.stderr
+
+
+def test_another_server_on_the_port_is_not_taken_for_the_gateway(home, upstream):
+    result = home.cli("models", "--port", upstream.port)
+    assert (result.returncode, "other than jan-api" in result.stderr) == (1, True)

@@ -40,3 +40,10 @@ def write_jan_model(jan, model_id, settings="", *, weights=None):
     path = folder / "model.yml"
     path.write_text(f"model_path: llamacpp/models/{model_id}/model.gguf\nname: A model\n{settings}")
     return path
+
+
+def write_cached_repo(hub, repo):
+    folder = hub / f"models--{repo.replace('/', '--')}"
+    write_safetensors_folder(folder / "snapshots/abc")
+    (folder / "refs").mkdir()
+    (folder / "refs/main").write_text("abc")

@@ -117,13 +117,13 @@ def test_a_model_that_dies_loading_gives_the_engines_reason(rig):
 @pytest.mark.parametrize("mark", ["--alias good", "--models-preset", "keeper"])
 def test_whatever_is_killed_comes_back_and_leaves_no_orphan(rig, mark):
     worker = rig.worker()
-    acquire(worker, "good")
+    before = acquire(worker, "good")
     [model], [victim] = rig.processes("--alias good"), rig.processes(mark)
     victim.kill()
     wait_until(lambda: not is_running(model), "the old model to end")
     wait_until(lambda: worker.status()[0]["models"][1]["state"] == "unloaded", "the worker to hear of it")
     wait_until(lambda: worker.status()[0]["state"] == "up", "the router to be back unasked")
-    acquire(worker, "good")
+    assert acquire(worker, "good") != before
     assert len(rig.processes("--alias good")) == 1
 
 
@@ -134,6 +134,40 @@ def test_a_waiting_request_can_be_cancelled(rig):
         wait_until(lambda: rig.processes("--alias slow"))
         call.cancel(GatewayError(499, "left"))
         assert waiting.exception(10).status == 499
+
+
+def test_a_load_that_new_settings_cut_short_goes_on_under_them(rig, capfd):
+    worker, call = rig.worker(), Call("POST", "/chat/completions")
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(acquire, worker, "slow", call)
+        try:
+            [first] = wait_until(lambda: rig.processes("--alias slow"))
+            worker.reconfigure(rig.config(args=["--threads", "1"]))
+            wait_until(lambda: rig.processes("--alias slow") not in ([], [first]), "a second load")
+            assert not waiting.done()
+        finally:
+            call.cancel(GatewayError(499, "left"))
+    assert "could not start" not in capfd.readouterr().err
+
+
+def test_an_engine_that_is_installed_later_is_noticed(rig, monkeypatch):
+    monkeypatch.setenv("PATH", str(rig.run_dir))
+    worker = rig.worker(rig.config(command="llama-server"))
+    assert "brew install" in worker.status()[0]["problem"]
+    scripted_router.install(rig.run_dir)
+    wait_until(lambda: worker.status()[0]["state"] == "up")
+    assert acquire(worker, "good").model == "good"
+
+
+def test_a_child_that_shows_no_command_line_yet_is_not_taken_for_dead(rig, monkeypatch):
+    inventory = take_inventory(rig.config())
+    router = Router(inventory.programs["llama.cpp"], rig.run_dir, inventory.models.values())
+    early, cmdline = [[]], psutil.Process.cmdline
+    monkeypatch.setattr(psutil.Process, "cmdline", lambda it: early.pop() if early else cmdline(it))
+    try:
+        assert router.load(inventory.models["good"]).is_alive()
+    finally:
+        router.stop()
 
 
 def test_a_load_has_a_deadline(rig):
