@@ -1,6 +1,5 @@
 """`jan-api approvals`: list the tool calls that wait for an operator, and settle them."""
 
-import os
 import time
 from typing import Any
 from urllib.parse import quote
@@ -38,13 +37,12 @@ def command(
     if verdict and not approval_id:
         raise click.UsageError(f"Say which call to {verdict}. `jan-api approvals` lists their ids.")
     gateway = RunningGateway(at_address(source, host, port))
-    key = gateway.config.server.api_key or os.environ.get("JAN_API_KEY")
     if approval_id:
         path = f"/approvals/{quote(approval_id.strip().lower(), safe='')}"
-        answer = gateway.ask("POST", path, key=key, body={"allow": verdict == "allow"})
+        answer = gateway.ask("POST", path, body={"allow": verdict == "allow"})
         text = f"{'Allowed' if answer['allowed'] else 'Denied'} {answer['id']}."
     else:
-        answer = gateway.ask("GET", "/approvals", key=key)["approvals"]
+        answer = gateway.ask("GET", "/approvals")["approvals"]
         text = _listing(answer)
     click.echo(msgspec.json.format(msgspec.json.encode(answer)) if as_json else text)
 
