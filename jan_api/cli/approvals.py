@@ -39,10 +39,10 @@ def command(
     gateway = RunningGateway(at_address(source, host, port))
     if approval_id:
         path = f"/approvals/{quote(approval_id.strip().lower(), safe='')}"
-        answer = gateway.ask("POST", path, body={"allow": verdict == "allow"})
+        answer = gateway.ask("POST", path, key=gateway.admin_key(), body={"allow": verdict == "allow"})
         text = f"{'Allowed' if answer['allowed'] else 'Denied'} {answer['id']}."
     else:
-        answer = gateway.ask("GET", "/approvals")["approvals"]
+        answer = gateway.ask("GET", "/approvals", key=gateway.admin_key())["approvals"]
         text = _listing(answer)
     click.echo(msgspec.json.format(msgspec.json.encode(answer)) if as_json else text)
 
