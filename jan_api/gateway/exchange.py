@@ -48,9 +48,9 @@ class Exchange:
         """One turn of the tool loop, which sums the usage itself."""
         self.is_translating = True
         before = self.call.usage
-        flow = self._fail_over(
-            prompt, lambda it: self._translate(it, prompt, list, live=self.inquiry.stream), relays=False
-        )
+        # The loop holds back turns that have to be JSON, so those can fail over until their end.
+        live = self.inquiry.stream and prompt.output_format is None
+        flow = self._fail_over(prompt, lambda it: self._translate(it, prompt, list, live=live), relays=False)
         try:
             while True:
                 batch = next(flow)
