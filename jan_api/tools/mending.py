@@ -7,6 +7,7 @@ from jan_api.conversation import Json
 
 _CONTENT_ITEM: TypeAdapter[types.ContentBlock] = TypeAdapter(types.ContentBlock)
 _CALL_FIELDS = ("content", "structuredContent", "isError")
+_SHAPES: dict[str, type] = {"properties": dict, "required": list}
 
 
 def mend_result(result: Json) -> Json:
@@ -26,13 +27,19 @@ def _needs_task(tool: Json) -> bool:
 
 
 def _mend_tool(tool: Json) -> Json:
-    """Keeps only what the model is shown. Servers often leave the schema of a tool without arguments bare."""
+    """Keeps only what the model is shown."""
     description, schema = tool.get("description"), tool.get("inputSchema")
     return {
         "name": tool["name"],
         "description": description if isinstance(description, str) else "",
-        "inputSchema": (schema if isinstance(schema, dict) else {}) | {"type": "object"},
+        "inputSchema": _mend_schema(schema if isinstance(schema, dict) else {}),
     }
+
+
+def _mend_schema(schema: Json) -> Json:
+    """For a tool without arguments, servers write `{}`, `"properties": []` or `"required": null`."""
+    mended = {name: value for name, value in schema.items() if isinstance(value, _SHAPES.get(name, object))}
+    return mended | {"type": "object"}
 
 
 def _mend_call(result: Json) -> Json:

@@ -28,7 +28,12 @@ def test_one_flawed_tool_does_not_cost_the_server_its_others(open_odd):
     properties = {"properties": {"a": {"type": "string"}}}
     toolbox = open_odd(
         {"name": "absent", "description": None},
-        {"name": "bare", "inputSchema": {}, "outputSchema": {"type": "array"}, "annotations": []},
+        {
+            "name": "bare",
+            "inputSchema": {"properties": [], "required": None},
+            "outputSchema": {"type": "array"},
+            "annotations": [],
+        },
         {"name": "untyped", "inputSchema": properties},
         {"name": "task", "inputSchema": {"type": "object"}, "execution": {"taskSupport": "required"}},
         {"description": "It has no name."},
