@@ -16,6 +16,14 @@ class Part:
         self.block = block
         self.pieces: list[str] = []
         self.seal: Reasoning | None = None
+        self._pieces_checked = 0
+
+    def can_end(self) -> bool:
+        """Arguments that were unfinished are parsed again only once there are more of them."""
+        if not isinstance(self.block, ToolCall):
+            return True
+        has_grown, self._pieces_checked = len(self.pieces) > self._pieces_checked, len(self.pieces)
+        return has_grown and is_json_object("".join(self.pieces))
 
 
 class Sequencer:
@@ -61,7 +69,7 @@ class Sequencer:
         self._blanks.clear()
         if len(queue) == 1:
             self._begin(part)
-        while len(queue) > 1 and _can_end(queue[0]):
+        while len(queue) > 1 and queue[0].can_end():
             self._end_first()
         self._live = type(block) if len(queue) == 1 and not isinstance(block, ToolCall) else None
         return part
@@ -88,7 +96,3 @@ class Sequencer:
         self._events.append(BlockEnd(self._queue.popleft().seal))
         if self._queue:
             self._begin(self._queue[0])
-
-
-def _can_end(part: Part) -> bool:
-    return not isinstance(part.block, ToolCall) or is_json_object("".join(part.pieces))

@@ -4,6 +4,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from jan_api.conversation import DialectName, Json, Prompt, Thinking
+from jan_api.dialects.messages.write_request import resumes_without_thinking
 from jan_api.dialects.reading import SAMPLING
 from jan_api.dialects.unread import unread_fields
 from jan_api.dialects.writing import untranslatable
@@ -44,14 +45,7 @@ def write_conversation(
     if fitted.max_tokens is not None:
         body[quirks.limit_field] = fitted.max_tokens
     _add_missing(body, {name: value for name, value in defaults.items() if name not in _PROMPT_DEFAULTS})
-    lost = [] if native else unread_fields(inquiry.dialect, inquiry.fields)
-    lost += [name for name in prompt.sampling if name not in body]
-    if (
-        prompt.thinking
-        and (not native or quirks.thinking == "none")
-        and body.keys().isdisjoint(_THINKING_FIELDS)
-    ):
-        lost.append("reasoning")
+    lost = _find_lost(inquiry, prompt, body, native=native)
     return Outgoing(body, repaired.names, [*_fit_fields(body, quirks), *repaired.left_out, *lost])
 
 
@@ -59,6 +53,14 @@ def write_plain(inquiry: Inquiry, quirks: Quirks, defaults: Json) -> Outgoing:
     body: Json = dict(inquiry.fields)
     _add_missing(body, defaults)
     return Outgoing(body, dropped=_fit_fields(body, quirks))
+
+
+def _find_lost(inquiry: Inquiry, prompt: Prompt, body: Json, *, native: bool) -> list[str]:
+    asked = ["context_management"] if "context_management" in inquiry.fields else []
+    names = [*(asked if native else unread_fields(inquiry.dialect, inquiry.fields)), *prompt.sampling]
+    lost = [name for name in names if name not in body]
+    has_thinking = not body.keys().isdisjoint(_THINKING_FIELDS) or (native and "output_config" in body)
+    return [*lost, "reasoning"] if prompt.thinking and not has_thinking else lost
 
 
 def _translate(fitted: Prompt, dialect: DialectName, quirks: Quirks) -> Json:
@@ -97,7 +99,8 @@ def _changed_settings(original: Prompt, fitted: Prompt, quirks: Quirks) -> tuple
         stale.append("response_format")
         settings.output_format = fitted.output_format
     if original.thinking and _refuses_thinking(original.thinking, fitted, quirks):
-        stale += ["thinking", "reasoning_effort", "output_config"]
+        # The API refuses `context_management` that edits thinking in a request that has none.
+        stale += ["thinking", "reasoning_effort", "output_config", "context_management"]
         settings.thinking = original.thinking
         if original.dialect == "messages":
             settings.output_format = fitted.output_format
@@ -112,10 +115,12 @@ def _refuses_thinking(thinking: Thinking, fitted: Prompt, quirks: Quirks) -> boo
         return True
     if fitted.dialect != "messages" or thinking.effort == "none":
         return False
-    is_clamped = fitted.max_tokens == quirks.max_output_tokens
-    if is_clamped and thinking.budget and thinking.budget >= (fitted.max_tokens or 0):
-        return True
-    return quirks.thinking == "budget" and (thinking.budget is None or bool(thinking.effort))
+    if thinking.budget is None:
+        return quirks.thinking == "budget"
+    is_past_cap = fitted.max_tokens == quirks.max_output_tokens and thinking.budget >= (
+        fitted.max_tokens or 0
+    )
+    return is_past_cap or (quirks.is_anthropic and resumes_without_thinking(fitted))
 
 
 def _fill_in(prompt: Prompt, defaults: Json) -> Prompt:

@@ -53,7 +53,15 @@ def _fit_call(call: ToolCall, call_id: str, quirks: Quirks, *, is_first: bool) -
         signature = call.signature or (_UNSIGNED if is_first else "")
     else:
         signature = "" if quirks.reasoning == "drop" else call.signature
-    return ToolCall(call_id, fit_name(call.name), arguments, signature, call.source)
+    name = fit_name(call.name)
+    if (
+        call_id == call.id
+        and name == call.name
+        and arguments is call.arguments
+        and signature == call.signature
+    ):
+        return call
+    return ToolCall(call_id, name, arguments, signature, call.source)
 
 
 def _derive_id(original: str, position: int) -> str:

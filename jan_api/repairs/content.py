@@ -1,6 +1,7 @@
 """Fits each block of a history to what the upstream can read."""
 
 import base64
+from collections.abc import Sequence
 from typing import cast
 
 from msgspec.structs import replace
@@ -39,7 +40,7 @@ class ContentRepair:
         is_asked = len(messages) < 2 or messages[-2].role != "tool"
         asking = messages[-1] if messages and messages[-1].role == "user" and is_asked else None
         for message in messages:
-            if self._is_chat and _is_plain(message):
+            if message.blocks and self._is_plain(message.blocks):
                 fitted.append(message)
                 continue
             blocks = [it for block in message.blocks if (it := self._fit_block(block, message is asking))]
@@ -51,6 +52,19 @@ class ContentRepair:
                 fitted.append(message)
         return fitted
 
+    def _is_plain(self, blocks: Sequence[Block]) -> bool:
+        """Nearly all of an agent's history is text, calls and results that are text."""
+        for block in blocks:
+            if type(block) is Text:
+                if not self._is_chat and (not block.text or block.text.isspace()):
+                    return False
+            elif type(block) is ToolResult:
+                if not self._is_plain(block.content):
+                    return False
+            elif type(block) is not ToolCall:
+                return False
+        return True
+
     def _fit_block(self, block: Block, is_asked: bool = False) -> Block | None:
         if isinstance(block, Text):
             # The Messages API refuses a text block that is blank.
@@ -58,7 +72,7 @@ class ContentRepair:
         if isinstance(block, ToolCall):
             return block
         if isinstance(block, ToolResult):
-            content = cast(list[Content], [it for part in block.content if (it := self._fit_block(part))])
+            content = cast("list[Content]", [it for part in block.content if (it := self._fit_block(part))])
             return block if content == block.content else replace(block, content=content)
         if isinstance(block, Reasoning):
             return block if self._takes_reasoning(block) else None
@@ -109,10 +123,6 @@ def _ends_in_answer(messages: list[Message]) -> bool:
     return bool(messages) and messages[-1].role == "assistant"
 
 
-def _is_plain(message: Message) -> bool:
-    return len(message.blocks) == 1 and type(message.blocks[0]) is Text
-
-
 def _decode_text(media: Media) -> str:
     try:
         return base64.b64decode(media.data).decode(errors="replace")
@@ -127,11 +137,12 @@ def lift_media(messages: list[Message]) -> list[Message]:
         lifted.append(message)
         if message.role != "tool":
             continue
-        results = cast(list[ToolResult], message.blocks)
+        results = cast("list[ToolResult]", message.blocks)
         attached: list[Block] = []
         for result in results:
-            if media := [part for part in result.content if type(part) is Media]:
-                attached += [Text(f"Attached to the result of tool call {result.call_id}:"), *media]
+            if Media in map(type, result.content):
+                attached.append(Text(f"Attached to the result of tool call {result.call_id}:"))
+                attached += [part for part in result.content if type(part) is Media]
         if attached:
             lifted[-1:] = [Message("tool", [*map(_without_media, results)]), Message("user", attached)]
     return lifted

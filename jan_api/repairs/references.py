@@ -8,6 +8,7 @@ from jan_api.wire import encode
 
 # Writing references out may make a schema this many times larger, and no more.
 _MAX_GROWTH = 20
+_MAX_CHAIN = 32
 _UNIONS = ("anyOf", "oneOf")
 
 
@@ -33,7 +34,7 @@ class References:
         while "$ref" in node or type(node.get("allOf")) is list:
             parts = _objects(node.pop("allOf", None))
             if (target := self.resolve(reference := node.pop("$ref", None))) is not None:
-                fits = reference not in enclosing and self._afford(target)
+                fits = reference not in enclosing and len(enclosing) < _MAX_CHAIN and self._afford(target)
                 parts.append(target if fits else {"type": target.get("type", "object")})
                 enclosing = (*enclosing, reference)
             node = _merge([*parts, node])

@@ -10,7 +10,16 @@ from jan_api.repairs.references import References
 from jan_api.wire import encode
 
 MAX_DEPTH = 64
-_TYPES = ("string", "number", "integer", "boolean", "array", "object", "null", "any")
+# Authors of tools also write the types of their own language.
+_TYPES = {name: name for name in ("string", "number", "integer", "boolean", "array", "object", "null", "any")}
+_TYPES |= {
+    "str": "string",
+    "float": "number",
+    "int": "integer",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
+}
 _MAPS = frozenset({"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"})
 _CHILDREN = frozenset(
     {"items", "prefixItems", "contains", "propertyNames"}
@@ -64,14 +73,17 @@ class _Repair:
     def __init__(self, root: Json, style: SchemaStyle) -> None:
         self._references = References(root)
         self._style = style
+        self._takes_booleans = style in ("plain", "flat")
         self._kept = {"gemini": _GEMINI_KEYWORDS, "structure": _STRUCTURE_KEYWORDS}.get(style)
 
     def node(self, original: Json, depth: int, enclosing: tuple[str, ...]) -> Json:
         if depth > MAX_DEPTH:
             raise FieldError("tools", f"has a schema that is nested over {MAX_DEPTH} levels deep; flatten it")
-        node = dict(original)
+        node, enclosing = (
+            self._references.inline(original, enclosing) if self._kept else (dict(original), enclosing)
+        )
+        _correct(node)
         if self._kept:
-            node, enclosing = self._references.inline(node, enclosing)
             node = self._simplify(node, self._kept)
         elif self._style in ("grammar", "llama.cpp"):
             self._fit_grammar(node)
@@ -79,7 +91,8 @@ class _Repair:
             _close(node)
         for name, value in node.items():
             if name in _MAPS and type(value) is dict:
-                node[name] = {key: self._child(child, depth, enclosing) for key, child in value.items()}
+                children = [it for it in value.items() if it[1] is not False or self._takes_booleans]
+                node[name] = {key: self._child(child, depth, enclosing) for key, child in children}
             elif name in _CHILDREN and type(value) is list:
                 node[name] = [self._child(child, depth, enclosing) for child in value]
             elif name in _CHILDREN or (name in _SWITCHES and type(value) is not bool):
@@ -89,8 +102,8 @@ class _Repair:
 
     def _child(self, child: Any, depth: int, enclosing: tuple[str, ...]) -> Any:
         if type(child) is str and child.lower() in _TYPES:
-            child = {"type": child.lower()}
-        elif child is True and self._style not in ("plain", "flat"):
+            child = {"type": child}
+        elif child is True and not self._takes_booleans:
             child = {}
         return self.node(child, depth + 1, enclosing) if type(child) is dict else child
 
@@ -125,6 +138,14 @@ class _Repair:
         if self._style == "gemini":
             _fit_gemini(node)
         return {name: value for name, value in node.items() if name in kept}
+
+
+def _correct(node: Json) -> None:
+    if type(name := node.get("type")) is str:
+        node["type"] = _TYPES.get(name.lower(), name)
+    # Go writes an empty list as null, and the oldest draft of JSON Schema had a boolean here.
+    if type(node.get("required", [])) is not list:
+        del node["required"]
 
 
 def _fit_gemini(node: Json) -> None:

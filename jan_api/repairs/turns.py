@@ -1,6 +1,7 @@
 """Puts messages in an order that every template takes, without moving anything that an earlier turn sent."""
 
 from collections import defaultdict, deque
+from itertools import groupby, pairwise
 
 from msgspec.structs import replace
 
@@ -27,19 +28,26 @@ def pair_results(messages: list[Message]) -> list[Message]:
     paired: list[Message] = []
     calls: list[ToolCall] = []
     after: list[Message] = []
-    for message in messages:
+    for message in _join_split_turns(messages):
         if message.role != "assistant":
             after.append(message)
             continue
-        own = [block for block in message.blocks if type(block) is ToolCall]
-        if calls and not after:
-            paired[-1] = replace(paired[-1], blocks=paired[-1].blocks + message.blocks)
-            calls += own
-        else:
-            paired += _answer(calls, after)
-            paired.append(message)
-            calls, after = own, []
+        paired += _answer(calls, after)
+        paired.append(message)
+        calls, after = [block for block in message.blocks if type(block) is ToolCall], []
     return paired + _answer(calls, after)
+
+
+def _join_split_turns(messages: list[Message]) -> list[Message]:
+    """Some clients send each call of one turn as a message of its own."""
+    if not any(first.role == second.role == "assistant" for first, second in pairwise(messages)):
+        return messages
+    joined: list[Message] = []
+    for _, group in groupby(messages, key=lambda message: message.role):
+        run = list(group)
+        has_calls = any(type(block) is ToolCall for message in run for block in message.blocks)
+        joined += [_join(run)] if has_calls else run
+    return joined
 
 
 def _answer(calls: list[ToolCall], after: list[Message]) -> list[Message]:
@@ -68,6 +76,8 @@ def _answer(calls: list[ToolCall], after: list[Message]) -> list[Message]:
 
 def alternate_roles(messages: list[Message], quirks: Quirks) -> list[Message]:
     """One system message, first. Later ones become user text in place, which keeps the prompt cache."""
+    if _alternates(messages, quirks):
+        return messages
     leading = count_system(messages)
     runs: list[list[Message]] = []
     for at, message in enumerate(_briefing_first(messages, leading)):
@@ -81,6 +91,18 @@ def alternate_roles(messages: list[Message], quirks: Quirks) -> list[Message]:
             runs.append([Message("assistant", [Text("Done.")])])
         runs.append([message])
     return [run[0] if len(run) == 1 else _join(run) for run in runs]
+
+
+def _alternates(messages: list[Message], quirks: Quirks) -> bool:
+    previous = ""
+    for message in messages:
+        role = message.role
+        if role == previous or role == "developer" or (role == "system" and previous):
+            return False
+        if previous == "tool" and role == "user" and not quirks.user_after_tool:
+            return False
+        previous = role
+    return True
 
 
 def _briefing_first(messages: list[Message], leading: int) -> list[Message]:

@@ -122,8 +122,13 @@ def as_prompt(body):
         node.pop("cache_control", None)
         return node | {"content": [text(node["content"])]} if type(node.get("content")) is str else node
 
-    parts = [body["tools"], system(body.get("system")), *body["messages"]]
-    return json.loads(json.dumps(parts), object_hook=plain)
+    body = json.loads(json.dumps(body), object_hook=plain)
+    turns = body["messages"]
+    if "system" in body:
+        body["system"] = plain({"content": body["system"]})
+        # The Messages API itself joins neighbours that have one role.
+        turns = [(turn["role"], block) for turn in turns for block in turn["content"]]
+    return [body["tools"], body.get("system"), *turns]
 
 
 UPSTREAMS = [(kind, "chat") for kind in PROFILES if kind != "anthropic"]

@@ -191,6 +191,19 @@ def test_a_budget_shrinks_with_a_limit_that_was_capped():
     assert settings(sent) == {"thinking": {"type": "enabled", "budget_tokens": 6000}, "max_tokens": 8000}
 
 
+def test_a_budget_goes_when_anthropic_takes_over_a_run_of_calls_from_another_model():
+    fields = {
+        "max_tokens": 8000,
+        "thinking": {"type": "enabled", "budget_tokens": 2000},
+        "context_management": {},
+    }
+    body = request("messages", user("Hi"), calls("a", reasoning="Hm."), Result("a"), **fields)
+    sent = send("messages", body, "anthropic")
+    assert (settings(sent), sent.dropped) == ({"max_tokens": 8000}, ["context_management", "reasoning"])
+    body["messages"][1]["content"][0]["signature"] = "real"
+    assert settings(send("messages", body, "anthropic")) == fields
+
+
 def test_anthropic_is_not_asked_to_think_where_it_would_refuse():
     forced = request("chat", tools=[tool("chat")], tool_choice="required", **EFFORTS["chat"])
     assert "thinking" not in send("chat", forced, "anthropic")

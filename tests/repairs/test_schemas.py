@@ -26,6 +26,8 @@ def repaired(node, style="grammar", **root):
         ("string", STRING),
         ("Integer", {"type": "integer"}),
         ({"type": "any"}, {}),
+        ({"type": "String"}, STRING),
+        ({"type": "dict", "required": None}, EMPTY),
     ],
 )
 def test_the_common_mistakes_are_mended_at_every_schema_position(style, broken, sound):
@@ -95,6 +97,12 @@ def test_a_pattern_that_breaks_a_grammar_moves_to_the_description(pattern):
 def test_formats_bounds_and_references_that_break_a_grammar_go(extra):
     assert repaired(STRING | extra) == STRING
     assert repaired(STRING | extra, "plain") == STRING | extra
+
+
+def test_true_and_false_as_schemas_are_kept_from_a_grammar():
+    schema = holding(anything=True, forbidden=False) | {"additionalProperties": False}
+    assert repair_schema(schema, "grammar") == holding(anything={}) | {"additionalProperties": False}
+    assert repair_schema(schema, "plain") == schema
 
 
 def test_a_leaf_that_loses_its_last_keyword_gains_a_type():

@@ -81,6 +81,13 @@ def test_one_turn_is_one_message_and_its_results_follow_in_the_order_of_the_call
     assert [(it["tool_call_id"], it["content"]) for it in (first, second)] == [("a", "A"), ("b", "B")]
 
 
+def test_calls_sent_as_separate_messages_become_one_turn_even_where_other_neighbours_stay_apart():
+    prose = [assistant("A"), assistant("B"), user("Hi")]
+    sent = send("chat", request("chat", *prose, calls("a"), calls("b"), Result("a"), Result("b")), "openai")
+    assert roles(sent) == ["assistant", "assistant", "user", "assistant", "tool", "tool"]
+    assert call_ids(sent) == (["a", "b"], ["a", "b"])
+
+
 def test_all_results_share_one_user_turn_at_anthropic_ahead_of_any_text(client):
     body = request(client, user("Hi"), calls("a", "b"), Result("a"), user("Also"), Result("b"))
     sent = send(client, body, "anthropic")

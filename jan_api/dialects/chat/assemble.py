@@ -13,6 +13,10 @@ class _Pieces(list[str]):
     """A string that is still growing."""
 
 
+class _Entries(dict[str, Json]):
+    """An array whose entries grow, by their `index`."""
+
+
 def assemble(frames: list[bytes]) -> Json:
     merged: Json = {}
     for frame in frames:
@@ -39,14 +43,10 @@ def _merge(into: Json, chunk: Json) -> None:
         elif isinstance(value, dict):
             _merge(_ensure(into, name, dict), value)
         elif isinstance(value, list) and name in ("choices", "tool_calls"):
-            entries = _ensure(into, name, list)
+            entries = _ensure(into, name, _Entries)
             for item in value:
-                entry = next(
-                    (entry for entry in reversed(entries) if entry["index"] == item.get("index")), None
-                )
-                if entry is None:
-                    entries.append(entry := {"index": item.get("index")})
-                _merge(entry, item)
+                if isinstance(item, dict):
+                    _merge(entries.setdefault(str(item.get("index")), {}), item)
         elif isinstance(value, list):
             _ensure(into, name, list).extend(value)
         else:
@@ -62,6 +62,8 @@ def _ensure(parent: Json, name: str, kind: type) -> Any:
 def _join(value: Any) -> Any:
     if isinstance(value, _Pieces):
         return "".join(value)
+    if isinstance(value, _Entries):
+        return [_join(entry) for entry in value.values()]
     if isinstance(value, dict):
         return {name: _join(item) for name, item in value.items()}
     return [_join(item) for item in value] if isinstance(value, list) else value

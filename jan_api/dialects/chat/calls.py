@@ -20,7 +20,8 @@ class Slot:
 
     def is_whole(self) -> bool:
         """The test of the last piece spares parsing a long argument again for each new one."""
-        return bool(self.pieces) and "}" in self.pieces[-1] and is_json_object("".join(self.pieces))
+        last = next((piece for piece in reversed(self.pieces) if piece.strip()), "")
+        return last.rstrip().endswith("}") and is_json_object("".join(self.pieces))
 
 
 class CallTracker:

@@ -152,12 +152,12 @@ def _write_thinking(prompt: Prompt, quirks: Quirks) -> Json:
         effort = "low" if thinking.effort == "minimal" else thinking.effort
         return present(thinking={"type": "adaptive"}, output_config={"effort": effort} if effort else None)
     budget = min(thinking.budget or _BUDGETS.get(thinking.effort, 16_384), (prompt.max_tokens or 0) * 3 // 4)
-    if budget < _MIN_BUDGET or _resumes_without_thinking(prompt):
+    if budget < _MIN_BUDGET or resumes_without_thinking(prompt):
         return {}
     return {"thinking": {"type": "enabled", "budget_tokens": budget}}
 
 
-def _resumes_without_thinking(prompt: Prompt) -> bool:
+def resumes_without_thinking(prompt: Prompt) -> bool:
     """With a budget, the API refuses to go on with a run of tool calls that did not start with thinking."""
     opening = None
     for message in reversed(prompt.messages):
