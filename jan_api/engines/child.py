@@ -57,6 +57,15 @@ class Child:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
+    def is_ending(self) -> bool:
+        """A process that dies drops its connections a moment before it is seen to have exited."""
+        try:
+            self.ask("/health", timeout=1)
+        except EngineFailure:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
+        return not self.is_alive()
+
     def ending(self) -> str:
         code = self._process.returncode or 0
         return (

@@ -71,7 +71,7 @@ class Router:
 
     def is_healthy(self) -> bool:
         """A router that is slow to answer is usually busy, and a restart would end all its streams."""
-        return self.is_alive()
+        return not self._child.is_ending()
 
     def stop(self) -> None:
         self._child.stop()
@@ -223,7 +223,7 @@ class LoadedModel:
         return self._router.is_alive() and is_running(self._process)
 
     def is_healthy(self) -> bool:
-        return self.is_alive()
+        return self._router.is_healthy() and self.is_alive()
 
     def stop(self) -> None:
         if self.is_alive():

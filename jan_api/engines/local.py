@@ -39,6 +39,7 @@ class _Wait:
     def __init__(self) -> None:
         self.outcome: Outcome | None = None
         self.sleepers: set[threading.Event] = set()
+        self.has_lost_a_keeper = False
 
 
 class LocalEngines:
@@ -146,8 +147,12 @@ class LocalEngines:
     def _lose_keeper(self, reason: str) -> None:
         with self._lock:
             self._report, self._ready = Report(), {}
-            for model_id in list(self._waits):
-                self._settle(Outcome(model_id, problem=reason))
+            for model_id, wait in list(self._waits.items()):
+                if wait.has_lost_a_keeper or self._closed.is_set():
+                    self._settle(Outcome(model_id, problem=reason))
+                else:
+                    wait.has_lost_a_keeper = True
+                    self._link.load(model_id)
 
     def _settle(self, outcome: Outcome) -> None:
         if (

@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 REASON = "tensor data is not within the file bounds"
@@ -22,6 +23,9 @@ def install(folder):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.path.endswith("/die-slowly"):
+            self.server.verify_request = lambda *_: False
+            threading.Timer(0.3, os._exit, [1]).start()
         if self.path.startswith("/props"):
             return self.answer({"default_generation_settings": {"n_ctx": 777}})
         statuses = self.server.statuses.items()

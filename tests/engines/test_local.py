@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import requests
 
 from jan_api.call import Call
 from jan_api.config.schema import Config, Engines, LlamaCppEngine
@@ -125,6 +126,25 @@ def test_whatever_is_killed_comes_back_and_leaves_no_orphan(rig, mark):
     wait_until(lambda: worker.status()[0]["state"] == "up", "the router to be back unasked")
     assert acquire(worker, "good") != before
     assert len(rig.processes("--alias good")) == 1
+
+
+def test_a_router_that_has_hung_up_but_not_yet_exited_is_not_handed_out(rig):
+    worker = rig.worker()
+    before = acquire(worker, "good")
+    requests.get(f"{before.base_url}/die-slowly", timeout=10)
+    worker.report_failure("good")
+    assert acquire(worker, "good").base_url != before.base_url
+
+
+def test_a_waiting_request_outlasts_one_keeper_but_not_two(rig):
+    worker, seen = rig.worker(), []
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(acquire, worker, "slow")
+        for _ in range(2):
+            seen.extend(wait_until(lambda: [it for it in rig.processes("--alias slow") if it not in seen]))
+            assert not waiting.done()
+            rig.processes("keeper")[0].kill()
+        assert "has stopped" in str(waiting.exception(10))
 
 
 def test_a_waiting_request_can_be_cancelled(rig):
