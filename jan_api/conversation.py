@@ -124,6 +124,11 @@ class Thinking(Struct):
     effort: str = ""
     budget: int | None = None
 
+    def named_effort(self) -> str:
+        if self.effort or not self.budget:
+            return self.effort
+        return "low" if self.budget < 4096 else "medium" if self.budget < 16_384 else "high"
+
 
 class Prompt(Struct):
     """The system prompt is the run of system and developer messages at the start."""

@@ -28,12 +28,16 @@ class Quirks(Struct, frozen=True, kw_only=True):
     # Tools
     schemas: SchemaStyle = "grammar"
     named_tool_choice: bool = True
+    forces_tools: bool = True
 
     # Parameters
     limit_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     max_output_tokens: int | None = None
     default_output_tokens: int | None = None
-    thinking: Literal["effort", "template", "switch", "budget", "none"] = "effort"
+    thinking: Literal["effort", "template", "budget", "adaptive", "none"] = "effort"
+    # Efforts that the model lacks, each with the nearest that it has.
+    efforts: tuple[tuple[str, str], ...] = ()
+    thinks_with_tools: bool = True
     output_format: Literal["schema", "object", "none"] = "schema"
     dropped: tuple[str, ...] = ()
     renamed: tuple[tuple[str, str], ...] = ()

@@ -14,6 +14,7 @@ from jan_api.config.schema import Server
 from jan_api.errors import ConfigError, GatewayError
 
 _log = logging.getLogger("jan_api")
+_NO_KEY_LEFT = "No key is left, so every call is refused; set `server.api_key` or run `jan-api keys add NAME`"
 
 
 class Caller(Struct, frozen=True, kw_only=True):
@@ -63,6 +64,7 @@ class Keyring:
         self.required = False
         self.problem: str | None = None
         self._lock = threading.Lock()
+        self._built_in: dict[str, Caller] = {}
         self._clients: dict[str, Caller] = {}
         self.reconfigure(server)
 
@@ -79,10 +81,13 @@ class Keyring:
     def reconfigure(self, server: Server) -> None:
         key = server.api_key
         with self._lock:
+            had_key = bool(self._built_in)
             self._built_in = {digest(key): OPERATOR, digest(agent_key(key)): _LAUNCHED_AGENT} if key else {}
             self.required |= bool(key)
             self._file = KeyFile(server.data_dir)
             self._load(self._file.stamp())
+            if had_key and not (key or self._clients):
+                _log.warning("%s.", _NO_KEY_LEFT)
 
     def refresh(self) -> None:
         with self._lock:
@@ -102,7 +107,10 @@ class Keyring:
         advice = "Send a key from `jan-api keys add` as `Authorization: Bearer KEY` or `x-api-key: KEY`"
         if self.problem:
             advice = "The gateway cannot load its key file; its log tells the operator why"
-        raise GatewayError(401, f"{problem}. {advice}.", code="invalid_api_key", should_retry=False)
+        elif not (self._built_in or self._clients):
+            advice = _NO_KEY_LEFT
+        message = f"{problem}. {advice}."
+        raise GatewayError(401, message, code="invalid_api_key", reason=problem, should_retry=False)
 
     def _load(self, stamp: tuple[int, ...] | None) -> None:
         self._stamp: tuple[int, ...] | None = stamp

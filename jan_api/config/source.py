@@ -40,6 +40,10 @@ class ConfigSource:
             raise self.error(*problems)
         return self.adjust(config)
 
+    def refuse_if_blank(self) -> None:
+        if self.path.exists() and not self._parse():
+            raise self.error("is empty; restore it, or restart to serve the defaults")
+
     def error(self, *problems: str) -> ConfigError:
         return ConfigError(*(f"{self.path}: {problem}" for problem in problems))
 

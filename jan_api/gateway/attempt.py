@@ -14,8 +14,9 @@ from jan_api.gateway.outgoing import Outgoing, write_conversation, write_plain
 from jan_api.quirks import Quirks
 from jan_api.upstream.failover import Flow
 from jan_api.upstream.failures import classify
-from jan_api.upstream.profiles import MESSAGES_RULES, find_remedy
+from jan_api.upstream.profiles import MESSAGES_RULES
 from jan_api.upstream.provider import Upstream
+from jan_api.upstream.remedies import find_remedy
 from jan_api.upstream.targets import Target
 from jan_api.upstream.transport import Transfer
 from jan_api.wire import encode, read_values

@@ -12,7 +12,6 @@ from jan_api.dialects.chat.relay import ChatRelay, PlainRelay
 from jan_api.dialects.chat.write_answer import wants_usage
 from jan_api.dialects.decoding import CallIds, Decoder, malformed, restore_names
 from jan_api.dialects.messages.relay import MessagesRelay
-from jan_api.errors import UpstreamError
 from jan_api.events import Batches, Event, Usage, collect
 from jan_api.gateway.attempt import Accepted, Attempt
 from jan_api.gateway.dialects import CLIENT_DIALECTS, UPSTREAM_DIALECTS
@@ -21,6 +20,7 @@ from jan_api.gateway.inquiry import Inquiry
 from jan_api.gateway.pump import is_event_stream, pump
 from jan_api.gateway.state import Gateway
 from jan_api.upstream.failover import Conversation, Flow, fail_over
+from jan_api.upstream.provider import Upstream
 from jan_api.upstream.targets import Route, Target
 from jan_api.wire import encode
 
@@ -64,6 +64,13 @@ class Exchange:
     def write_whole(self, events: list[Event]) -> bytes:
         return encode(self.writer.reply(collect(events)))
 
+    def charge_if_abandoned(self) -> None:
+        """The upstream has read the prompt even if the client left before any output came."""
+        call, prompt = self.call, self.inquiry.prompt
+        if call.cancelled and call.attempts and not call.usage.input:
+            size = sum(map(len, self.inquiry.fields.values()))
+            call.usage = Usage(estimate_prompt(prompt) if prompt else size // 4)
+
     def _always_translates(self) -> bool:
         """Known before any upstream has answered, which is when keep-alives matter most."""
         if self.inquiry.dialect != "messages":
@@ -81,17 +88,12 @@ class Exchange:
         prompt = prompt and gateway.recall.restore(call.key_name, prompt)
 
         def attempt(target: Target, key: int) -> Flow[T]:
-            upstream, model = yield from gateway.members.locate(target, call)
-            try:
-                return (
-                    yield from Attempt(self.inquiry, call, target, upstream, model, key).run(
-                        prompt, read, relays=relays
-                    )
+            def ask(upstream: Upstream, model: str) -> Flow[T]:
+                return Attempt(self.inquiry, call, target, upstream, model, key).run(
+                    prompt, read, relays=relays
                 )
-            except UpstreamError as failure:
-                if failure.kind == "down":
-                    gateway.members.report_failure(target)
-                raise
+
+            return gateway.members.ask(target, call, ask, is_alone=len(self._route.targets) == 1)
 
         kind = "conversation" if prompt else self.inquiry.path
         return fail_over(self._route, attempt, gateway.catalog.health, call, kind, conversation)

@@ -98,10 +98,12 @@ def _changed_settings(original: Prompt, fitted: Prompt, quirks: Quirks) -> tuple
     if fitted.output_format != original.output_format:
         stale.append("response_format")
         settings.output_format = fitted.output_format
-    if original.thinking and _refuses_thinking(original.thinking, fitted, quirks):
+    if original.thinking and (
+        fitted.thinking != original.thinking or _refuses_thinking(original.thinking, fitted, quirks)
+    ):
         # The API refuses `context_management` that edits thinking in a request that has none.
         stale += ["thinking", "reasoning_effort", "output_config", "context_management"]
-        settings.thinking = original.thinking
+        settings.thinking = fitted.thinking
         if original.dialect == "messages":
             settings.output_format = fitted.output_format
     if original.dialect == "messages" and original.thinking and original.thinking.effort != "none":

@@ -1,6 +1,7 @@
 """The private folder through which the workers of one gateway find each other."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import stat
@@ -28,6 +29,11 @@ def run_folder(owner: int) -> Path:
     folder = parent / str(owner)
     folder.mkdir(mode=0o700, exist_ok=True)
     return folder
+
+
+def keep_from_ageing(folder: Path) -> None:
+    """systemd-tmpfiles deletes old files from the temporary folder, but not from one that is locked."""
+    fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
 
 
 def _is_running(pid: int) -> bool:

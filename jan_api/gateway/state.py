@@ -18,7 +18,7 @@ from jan_api.gateway.last_good import LastGood
 from jan_api.gateway.members import Members
 from jan_api.gateway.open_calls import OpenCalls
 from jan_api.gateway.recall import Recall
-from jan_api.gateway.run_folder import owner_pid, run_folder
+from jan_api.gateway.run_folder import keep_from_ageing, owner_pid, run_folder
 from jan_api.gateway.workers import Workers
 from jan_api.telemetry.recorder import Recorder
 from jan_api.tools.toolbox import Toolbox
@@ -54,6 +54,7 @@ class Gateway:
         config = self.config
         self.draining = False
         self.run_dir = run_folder(owner_pid())
+        keep_from_ageing(self.run_dir)
         self.calls = OpenCalls()
         self.recall = Recall()
         self.trust = Trust(config.server.trusted_hosts)
@@ -109,7 +110,10 @@ class Gateway:
             log.info("Reloaded %s", self._source.path)
 
     def _load_again(self) -> Config:
-        config, running = self._source.load(), self.config.server
+        # A file that is being written, or that a failed copy left empty, would remove every provider and key.
+        if self.config.providers or self.config.server.api_key:
+            self._source.refuse_if_blank()
+        config, running = load_servable(self._source), self.config.server
         fixed = {name: getattr(running, name) for name in _NEED_RESTART}
         if changed := [name for name, value in fixed.items() if getattr(config.server, name) != value]:
             log.warning("A restart is needed to apply server.%s", ", server.".join(changed))

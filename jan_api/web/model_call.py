@@ -28,7 +28,7 @@ def answer(dialect: DialectName) -> Response:
     if settle := gateway.limits.admit(visit.caller, bool(visit.environ.get("wsgi.multiprocess"))):
         visit.holdings.append(lambda: settle(call.usage.input + call.usage.output))
     flow = orchestrate(gateway, exchange, first_prompt) if first_prompt else exchange.answer()
-    visit.holdings.append(flow.close)
+    visit.holdings += (exchange.charge_if_abandoned, flow.close)
     if not inquiry.stream:
         return _whole(visit, run_to_end(flow), JSON)
     body = Delivery(exchange, flow, visit.release, comments=gateway.config.server.comment_heartbeats).start()

@@ -64,7 +64,10 @@ def test_a_providers_drop_list_and_renames_apply_to_relayed_bodies_too():
     sent = send(
         "chat", request("chat", seed=1, top_k=3, store=False, user=None, reasoning_effort="low"), "mistral"
     )
-    assert (settings(sent), sent.dropped) == ({"random_seed": 1}, ["top_k", "store", "reasoning"])
+    assert (settings(sent), sent.dropped) == (
+        {"random_seed": 1, "reasoning_effort": "high"},
+        ["top_k", "store", "reasoning"],
+    )
 
 
 def test_sampling_is_fitted_to_anthropic_and_what_is_lost_is_named():
@@ -161,13 +164,13 @@ def test_a_format_that_cannot_be_enforced_is_asked_for_in_the_system_prompt(clie
     [
         ("openai", {"reasoning_effort": "high"}),
         ("llama.cpp", {"chat_template_kwargs": {"enable_thinking": True, "reasoning_effort": "high"}}),
-        ("deepseek", {"thinking": {"type": "enabled"}}),
-        ("mistral", {}),
+        ("deepseek", {"reasoning_effort": "high"}),
+        ("mistral", {"reasoning_effort": "high"}),
     ],
 )
 def test_thinking_is_asked_for_in_each_providers_way(client, kind, expected):
     sent = send(client, request(client, **EFFORTS[client]), kind)
-    assert (settings(sent), sent.dropped) == (expected, [] if expected else ["reasoning"])
+    assert (settings(sent), sent.dropped) == (expected, [])
 
 
 def test_thinking_is_turned_off_and_a_budget_becomes_an_effort():
@@ -180,7 +183,10 @@ def test_thinking_is_turned_off_and_a_budget_becomes_an_effort():
 @each_client
 def test_anthropic_gets_an_effort_or_for_an_older_model_a_budget(client):
     body = request(client, **EFFORTS[client])
-    assert settings(send(client, body, "anthropic")) == EFFORTS["messages"] | {"max_tokens": 32_000}
+    assert settings(send(client, body, "anthropic")) == EFFORTS["messages"] | {
+        "max_tokens": 32_000,
+        "thinking": {"type": "adaptive", "display": "summarized"},
+    }
     older = settings(send(client, body, "anthropic", thinking="budget"))
     assert older == {"thinking": {"type": "enabled", "budget_tokens": 16_384}, "max_tokens": 32_000}
 

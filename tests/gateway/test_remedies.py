@@ -119,3 +119,79 @@ def test_a_field_that_had_to_go_is_named_in_a_header(rig):
     ask, upstream = rig
     upstream.queue(error(400, "Unsupported value: 'temperature' does not support 0.2 with this model."))
     assert ask(temperature=0.2).headers["x-jan-dropped"] == "temperature"
+
+
+FORCED = {"tools": [TOOL], "tool_choice": {"type": "tool", "name": "f"}}
+OFF = {"thinking": {"type": "disabled"}}
+BUDGET = {"thinking": {"type": "enabled", "budget_tokens": 20_000}}
+
+
+@pytest.mark.parametrize(
+    ("provider", "message", "fields", "sent", "dropped"),
+    [
+        (
+            "claude",
+            'tool_choice: type "tool" and "any" are not supported for this model.',
+            FORCED,
+            {"tool_choice": {"type": "auto"}},
+            "tool_choice",
+        ),
+        (
+            "claude",
+            '"thinking.type.disabled" is not supported for this model.',
+            OFF,
+            {"output_config": {"effort": "low"}},
+            "reasoning",
+        ),
+        (
+            "claude",
+            '"thinking.type.enabled" is not supported for this model.',
+            BUDGET,
+            {"output_config": {"effort": "high"}},
+            None,
+        ),
+        (
+            "claude",
+            "This model does not support effort level 'xhigh'.",
+            {"output_config": {"effort": "xhigh"}},
+            {"output_config": {"effort": "high"}},
+            "reasoning",
+        ),
+        (
+            "chat",
+            "Function tools with reasoning_effort are not supported.",
+            {"tools": [TOOL]},
+            {"reasoning_effort": "none"},
+            None,
+        ),
+        (
+            "chat",
+            "Thinking mode does not support this tool_choice",
+            FORCED,
+            {"reasoning_effort": "none"},
+            None,
+        ),
+        (
+            "chat",
+            "Unsupported value: 'reasoning_effort' does not support 'none'.",
+            OFF,
+            {"reasoning_effort": "low"},
+            "reasoning",
+        ),
+    ],
+)
+def test_thinking_and_forced_calls_become_the_nearest_that_the_model_takes(
+    rig, provider, message, fields, sent, dropped
+):
+    ask, upstream = rig
+    upstream.queue(error(400, message))
+    reply = ask(provider, **fields)
+    assert (reply.status_code, reply.headers.get("x-jan-dropped")) == (200, dropped)
+    assert {name: upstream.last.json[name] for name in sent} == sent
+
+
+def test_one_bad_image_does_not_cost_the_model_its_sight(rig):
+    ask, upstream = rig
+    upstream.queue(error(400, "The image_url has an unsupported format."))
+    assert [ask(messages=CALLED).status_code for _ in range(2)] == [200, 200]
+    assert [b"image_url" in request.body for request in upstream.requests] == [True, False, True]

@@ -127,3 +127,10 @@ def test_mlx_without_a_list_serves_its_default_model(upstream, start_gateway):
     assert gateway.chat("mac", draft_model="some/repo").ok
     assert upstream.last.json["model"] == "default_model"
     assert "draft_model" not in upstream.last.json
+
+
+def test_an_emptied_config_is_not_applied(upstream, start_gateway):
+    gateway = start_gateway(upstream.provider())
+    gateway.config_path.write_text("")
+    gateway.wait_for_log("is empty; restore it")
+    assert gateway.chat().ok

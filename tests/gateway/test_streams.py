@@ -102,6 +102,7 @@ def test_a_client_that_leaves_frees_the_upstream_and_the_slot(rig, route, stream
         request = upstream.wait_for_request()
     assert request.left.wait(4)
     wait_until(lambda: gateway.log.count(" 499 ") > left_before, "the call to be logged as cancelled")
+    assert " in=0 " not in [line for line in gateway.log.splitlines() if " 499 " in line][-1]
     assert gateway.get("/status/data").json()["in_flight"] == 0
 
 

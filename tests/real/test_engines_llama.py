@@ -103,6 +103,16 @@ def test_a_killed_router_is_restarted_and_its_children_do_not_linger(gateway):
     assert answers(gateway)
 
 
+@pytest.mark.parametrize("mark", ["--alias smol", "--models-preset", "keeper"])
+def test_the_request_right_after_a_crash_is_answered(gateway, mark):
+    for _ in range(3):
+        assert answers(gateway)
+        [victim] = running(gateway, mark)
+        victim.kill()
+        reply = gateway.chat("smol", max_tokens=1)
+        assert reply.ok, reply.text
+
+
 def test_a_file_added_later_is_served_whatever_its_name(gateway, folder):
     name = "C# [v2], beta:q8"
     (folder / f"{name}.gguf").symlink_to(kit.gguf("smol"))

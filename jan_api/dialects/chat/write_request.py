@@ -167,13 +167,9 @@ def write_settings(prompt: Prompt, quirks: Quirks) -> Json:
 
 def _write_thinking(thinking: Thinking, quirks: Quirks) -> Json:
     is_on = thinking.effort != "none"
-    if quirks.thinking == "switch":
-        return {"thinking": {"type": "enabled" if is_on else "disabled"}}
     if quirks.thinking == "none":
         return {}
-    effort = _COMMON_EFFORTS.get(thinking.effort, thinking.effort)
-    if not effort and thinking.budget:
-        effort = "low" if thinking.budget < 4096 else "medium" if thinking.budget < 16_384 else "high"
+    effort = _COMMON_EFFORTS.get(thinking.effort) or thinking.named_effort()
     if quirks.thinking == "template":
         return {
             "chat_template_kwargs": present(

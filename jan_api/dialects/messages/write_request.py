@@ -148,9 +148,12 @@ def _write_thinking(prompt: Prompt, quirks: Quirks) -> Json:
     is_forced = prompt.tool_choice and prompt.tool_choice.mode in ("required", "named")
     if is_forced or (prompt.messages and prompt.messages[-1].role == "assistant"):
         return {}
-    if quirks.is_anthropic and quirks.thinking == "effort" and thinking.budget is None:
+    takes_effort = quirks.thinking == "adaptive" or (quirks.is_anthropic and quirks.thinking == "effort")
+    if takes_effort and thinking.budget is None:
         effort = "low" if thinking.effort == "minimal" else thinking.effort
-        return present(thinking={"type": "adaptive"}, output_config={"effort": effort} if effort else None)
+        # Some models leave the thinking's text out unless it is asked for.
+        adaptive = {"type": "adaptive", "display": "summarized"}
+        return present(thinking=adaptive, output_config={"effort": effort} if effort else None)
     budget = min(thinking.budget or _BUDGETS.get(thinking.effort, 16_384), (prompt.max_tokens or 0) * 3 // 4)
     if budget < _MIN_BUDGET or resumes_without_thinking(prompt):
         return {}
