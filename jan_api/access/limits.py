@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Limits:
-    """`tokens_today` reads the usage log. It is asked once for each key, so a restart resets nothing."""
+    """`tokens_today` reads the usage log. It is asked when counting starts, so a restart resets nothing."""
 
     def __init__(self, server: Server, tokens_today: Callable[[str], int]) -> None:
         self._local = MemoryCounts(tokens_today)
@@ -26,6 +26,9 @@ class Limits:
 
     def admit(self, caller: Caller, several_workers: bool) -> Release | None:
         """Raises a 429 or 503, or charges one call. Call the result once, when that call has ended."""
+        if not caller.tokens_per_day:
+            # The key may be added again with a daily limit, and only the usage log will know of this call.
+            (self._shared or self._local).forget_tokens(caller.name)
         if not (caller.rpm or caller.tokens_per_day or caller.concurrency):
             return None
         if self._shared:
@@ -39,6 +42,9 @@ class Limits:
                 should_retry=False,
             )
         return self._local.admit(caller)
+
+    def problem(self) -> str | None:
+        return self._shared.problem if self._shared else None
 
     def close(self) -> None:
         if self._shared:

@@ -14,7 +14,7 @@ class _Use:
     def __init__(self) -> None:
         self.starts: deque[float] = deque()
         self.in_flight = 0
-        # None until the usage log has been asked what the key used before this process began.
+        # None until the usage log has been asked what the key has used today.
         self.day: int | None = None
         self.tokens = 0
 
@@ -51,6 +51,11 @@ class MemoryCounts:
                 use.starts.append(now)
             use.in_flight += 1
         return partial(self._release, use)
+
+    def forget_tokens(self, name: str) -> None:
+        if use := self._uses.get(name):
+            with self._lock:
+                use.day = None
 
     def _recall(self, use: _Use, name: str) -> None:
         # Outside the lock, since it reads the disk.

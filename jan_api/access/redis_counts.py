@@ -88,11 +88,12 @@ class RedisCounts:
         self._process = secrets.token_hex(8)
         self._serials = itertools.count()
         self._paused_until = 0.0
+        self.problem: str | None = None
         self._lock = threading.Lock()
         # By key name: the slots in use, and the slots that Redis has yet to hear have ended.
         self._held: dict[str, set[str]] = {}
         self._unsettled: dict[str, set[str]] = {}
-        # By key name, for `_day`: what the usage log held at first sight, and what was used here since.
+        # By key name, for `_day`: what was counted here, and what else the usage log held when asked.
         self._day = quota.today()
         self._logged: dict[str, int] = {}
         self._used: Counter[str] = Counter()
@@ -123,6 +124,10 @@ class RedisCounts:
                 self._held.setdefault(name, set()).add(slot)
         return partial(self._release, caller, slot)
 
+    def forget_tokens(self, name: str) -> None:
+        with self._lock:
+            self._logged.pop(name, None)
+
     def close(self) -> None:
         self._closed.set()
         self._keeper.join()
@@ -136,7 +141,8 @@ class RedisCounts:
         # Outside the lock, since it reads the disk.
         day, logged = quota.today(), self._tokens_today(name)
         with self._lock:
-            self._logged.setdefault(name, logged if self._turn_day() == day else 0)
+            is_today = self._turn_day() == day
+            self._logged.setdefault(name, max(logged - self._used[name], 0) if is_today else 0)
 
     def _turn_day(self) -> int:
         if self._day != (day := quota.today()):
@@ -197,12 +203,13 @@ class RedisCounts:
         try:
             result = script(keys, (self._process, logged, used, self._lease_ms, *arguments))
         except redis.RedisError as error:
-            if not self._paused_until:
-                _log.warning("Redis (server.redis_url) failed, so keys with limits are refused: %s", error)
+            if not self.problem:
+                self.problem = f"Redis (server.redis_url) failed, so keys with limits are refused: {error}"
+                _log.warning("%s", self.problem)
             self._paused_until = time.monotonic() + _PAUSE_SECONDS
             raise _unavailable() from None
-        if self._paused_until:
-            self._paused_until = 0.0
+        if self.problem:
+            self.problem, self._paused_until = None, 0.0
             _log.info("Redis is back, and keys with limits are served again.")
         return result
 

@@ -52,7 +52,11 @@ def status_data(gateway: Gateway, range_name: str) -> dict[str, Any]:
 
 
 def pending_approvals(gateway: Gateway) -> list[dict[str, Any]]:
-    return _approvals(filter(None, gateway.workers.snapshots()))
+    answers = gateway.workers.snapshots()
+    waiting = _approvals(filter(None, answers))
+    if None in answers and not waiting:
+        raise GatewayError(503, "A worker did not answer, and a tool call may be waiting there. Try again.")
+    return waiting
 
 
 def metrics_text(gateway: Gateway) -> bytes:

@@ -137,7 +137,8 @@ class Workers:
             f"The config was not applied, so the last good one serves. {why}"
             for why in gateway.config_problems
         ]
-        return [*refused, *filter(None, [gateway.keyring.problem]), *gateway.recorder.problems()]
+        access = filter(None, [gateway.keyring.problem, gateway.limits.problem()])
+        return [*refused, *access, *gateway.recorder.problems()]
 
 
 def newest(rows: Iterable[Row]) -> list[Row]:

@@ -1,7 +1,6 @@
 """Takes slow writes off the request's thread."""
 
 import logging
-import sqlite3
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -63,7 +62,8 @@ class Backlog(Generic[Item]):
             try:
                 for _ in range(len(self._items) // _BATCH + 1):
                     self._write_batch()
-            except (OSError, sqlite3.Error) as error:
+            # Whatever it is, it must reach the status page, and not end this thread.
+            except Exception as error:
                 self._note_failure(error)
                 return False
             if self._error:
@@ -96,4 +96,5 @@ class Backlog(Generic[Item]):
             self._due.clear()
             if not self.flush() or self._items:
                 self._due.set()
-        self.flush()
+        if not self.flush() and (left := len(self.unwritten())):
+            log.error("%s could not be written before the exit, so %d entries are lost.", self._title, left)

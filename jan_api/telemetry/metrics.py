@@ -55,10 +55,11 @@ def _count(finished: Iterable[Finished]) -> dict[Series, float]:
             counts["tokens", model, key, "input"] += row.input_tokens
             counts["tokens", model, key, "output"] += row.output_tokens
             counts["cached_tokens", model, key] += row.cached_tokens
-        if row.status < 400:
-            _observe(counts, "request_duration_seconds", model, row.duration_ms / 1000)
+        # Counting tokens has no first token, and is so quick that it would hide how long answers take.
         if row.first_token_ms is not None:
             _observe(counts, "time_to_first_token_seconds", model, row.first_token_ms / 1000)
+            if row.status < 400:
+                _observe(counts, "request_duration_seconds", model, row.duration_ms / 1000)
         if call.failovers:
             counts["failovers", model] += call.failovers
         if call.cooldowns:

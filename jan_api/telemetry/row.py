@@ -1,5 +1,7 @@
 """What is kept of a call. It has no place for a prompt, an answer or a key."""
 
+import re
+
 from msgspec import Struct
 
 from jan_api.call import Call, ToolRun
@@ -10,6 +12,8 @@ NAME_LIMIT = 200
 _FAILURE_LIMIT = 600
 # Counts come from upstreams. An absurd one must not overflow a sum and spoil every later report.
 _MOST_TOKENS = 2**31
+# The form of every key that jan-api makes.
+_KEY = re.compile(r"jan-(?:launch-)?[0-9a-f]{48}")
 
 
 class Row(Struct, gc=False):
@@ -57,10 +61,10 @@ def row_of(call: Call, seconds: float) -> Row:
         call.started_at + seconds,
         call.route,
         call.key_name,
-        printable(call.model_asked, NAME_LIMIT),
-        printable(call.model_used, NAME_LIMIT),
+        _shown(call.model_asked, NAME_LIMIT),
+        _shown(call.model_used, NAME_LIMIT),
         call.status,
-        printable(call.failure, _FAILURE_LIMIT),
+        _shown(call.failure, _FAILURE_LIMIT),
         call.stream,
         call.attempts,
         usage.input if 0 <= usage.input < _MOST_TOKENS else 0,
@@ -70,3 +74,8 @@ def row_of(call: Call, seconds: float) -> Row:
         None if first_token is None else int(first_token * 10_000) / 10,
         int(seconds * 10_000) / 10,
     )
+
+
+def _shown(text: str, limit: int) -> str:
+    """A key gets pasted into a client's model setting now and then."""
+    return printable(_KEY.sub("[key]", text) if "jan-" in text else text, limit)

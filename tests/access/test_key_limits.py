@@ -135,7 +135,10 @@ def test_workers_share_a_limit_and_need_redis_for_limited_keys_alone(start_gatew
         assert (reply.status_code, "Retry-After" in reply.headers) == (503, True)
         assert "Redis" in message(reply)
     assert gateway.chat(key=unlimited).ok
+    assert "Redis" in gateway.get("/status/data").json()["problems"][0]
+    assert PASSWORD not in gateway.get("/status/data").text
     assert start_gateway(config).chat().ok
     redis_server.restart_empty()
     wait_until(lambda: gateway.chat(key=limited).ok, "Redis to be used again")
+    wait_until(lambda: not gateway.get("/status/data").json()["problems"], "the notice to go")
     assert PASSWORD not in gateway.log

@@ -65,6 +65,13 @@ def test_removing_the_operators_key_opens_nothing(server):
     assert "not valid" in refusal(keyring, "old")
 
 
+def test_removing_the_only_key_says_how_to_get_back_in(server, caplog):
+    keyring = Keyring(Server(data_dir=server.data_dir, api_key="old"))
+    keyring.reconfigure(server)
+    assert "server.api_key" in refusal(keyring, "old")
+    assert "No key is left" in caplog.text
+
+
 def test_a_new_key_works_at_once_with_what_it_was_granted(server, file):
     add(file, "laptop")
     keyring = Keyring(server)

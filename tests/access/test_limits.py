@@ -111,6 +111,14 @@ def test_tokens_count_from_the_usage_log_and_start_again_at_midnight(counter):
     assert counter.status(caller) == 200
 
 
+def test_tokens_used_while_a_limit_was_lifted_count_once_it_is_back(counter):
+    counter.admit(Caller(name="ci", tokens_per_day=100))(60)
+    assert counter.admit(Caller(name="ci")) is None
+    counter.logged["ci"] = 60 + 30
+    counter.admit(Caller(name="ci", tokens_per_day=91))(1)
+    assert counter.status(Caller(name="ci", tokens_per_day=91)) == 429
+
+
 def test_a_call_that_spans_midnight_counts_for_the_day_it_ends_on(counter):
     caller = Caller(name="ci", tokens_per_day=100)
     release = counter.admit(caller)

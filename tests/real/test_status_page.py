@@ -144,3 +144,18 @@ def test_copied_snippets_run(page, start_gateway, upstream, home):
 def test_the_swagger_ui_renders_offline(page, start_gateway, path):
     page.goto(start_gateway(OPERATOR).root + path)
     expect(page.locator(".opblock-summary-path", has_text="/chat/completions")).to_be_visible()
+
+
+def test_a_changed_key_locks_the_page_and_clears_what_waits(page, start_gateway, upstream):
+    gateway = start_gateway(OPERATOR + upstream.provider() + ASKING)
+    page.goto(f"{gateway.root}/status")
+    unlock(page, gateway.key)
+    reply, approval = ask_to_echo(gateway, upstream, {"text": "private words"})
+    expect(page).to_have_title("(1) jan-api status")
+    gateway.write_config(table("server", api_key="new-secret") + upstream.provider() + ASKING)
+    expect(page.locator("#refusal")).to_contain_text("not accepted")
+    assert page.title() == "jan-api status" and "private words" not in page.content()
+    unlock(page, "new-secret")
+    expect(page.locator(f"[data-id='{approval['id']}']")).to_be_visible()
+    press(page, "Allow")
+    assert reply.result().ok and tool_result(upstream) == "private words"

@@ -35,7 +35,7 @@ def ask_to_echo(gateway, upstream, arguments, key=None):
     """The future reply, and the approval that it waits for."""
     upstream.queue(Answer(calls=[Use("echo", arguments)]), Answer("Done."))
     reply = in_background(gateway.post, "/orchestrations", {"model": "model", "messages": HI}, key=key)
-    (approval,) = wait_until(lambda: gateway.get("/approvals").json()["approvals"], timeout=60)
+    (approval,) = wait_until(lambda: gateway.get("/approvals").json().get("approvals"), timeout=60)
     return reply, approval
 
 

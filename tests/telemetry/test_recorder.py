@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jan_api.access.keys import agent_key
 from jan_api.call import ToolRun
 from jan_api.events import Usage
 from jan_api.telemetry.backlog import Backlog
@@ -140,3 +141,21 @@ def test_a_stalled_writer_costs_bounded_memory_and_says_what_was_lost():
     backlog.close()
     assert written == list(range(20_000))
     assert "7 entries were lost" in backlog.problem()
+
+
+@pytest.mark.parametrize("key", ["jan-" + "5e" * 24, agent_key("operator")])
+def test_a_key_that_is_sent_as_a_model_is_not_kept(logged, data_dir, key):
+    (line,) = logged(finished_call(model_asked=key, model_used=f"up/{key}", failure=f"up/{key}: no model"))
+    assert "model=[key] used=up/[key]" in line
+    assert key not in line + str(stored(data_dir))
+
+
+def test_an_unforeseen_failure_shows_and_so_does_what_it_cost(caplog):
+    def write(batch):
+        raise ValueError("I/O operation on closed file")
+
+    backlog = Backlog("The log", write, delay=0.01)
+    backlog.add("line")
+    assert "closed file" in wait_until(backlog.problem)
+    backlog.close()
+    assert "1 entries are lost" in caplog.text

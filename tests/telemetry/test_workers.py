@@ -111,6 +111,13 @@ def test_an_approval_is_settled_through_any_worker(start_gateway, upstream):
         assert reply.result().ok and tool_result(upstream) == "ran"
 
 
+def test_a_silent_worker_is_not_taken_for_one_without_approvals(start_gateway, upstream):
+    gateway = start_gateway(upstream.provider(), **SERVERS["serve"])
+    with paused(workers_of(gateway)[0]):
+        result = gateway.cli("approvals")
+    assert result.returncode == 1 and "A worker did not answer" in result.stderr
+
+
 def test_stopping_loses_no_row(start_gateway, upstream):
     gateway = start_gateway(upstream.provider(), **SERVERS["serve"])
     ids = {gateway.chat().headers["x-request-id"] for _ in range(20)}

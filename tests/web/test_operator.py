@@ -106,6 +106,7 @@ def test_metrics_count_a_failover(start_gateway, start_upstream):
     assert row_of(gateway, gateway.chat("group/both", stream=True))["attempts"] == 2
     row_of(gateway, gateway.chat("unknown"))
     assert metric(gateway, "requests_total", model="second/b", status="200") == 1
+    row_of(gateway, gateway.post("/messages/count_tokens", {"model": "b", "messages": HI}))
     assert metric(gateway, "errors_total") == metric(gateway, "errors_total", status="404") == 1
     assert [metric(gateway, "tokens_total", type=kind) for kind in ("input", "output")] == [11, 7]
     assert metric(gateway, "failovers_total") == metric(gateway, "cooldowns_total") == 1

@@ -13,6 +13,7 @@ const HIDDEN_POLL_MS = 10_000;
 const PATIENCE_MS = 10_000;
 const NOTICE_MS = 15_000;
 const KEY = "jan-api key";
+const TITLE = "jan-api status";
 
 const main = document.querySelector("main");
 const view = { status: null, expanded: false, turn: 0, timer: null, noticeTimer: null };
@@ -49,6 +50,8 @@ function askForKey(refusal) {
   view.status = null;
   main.hidden = byId("lock").hidden = true;
   byId("unlock").hidden = false;
+  document.title = TITLE;
+  showApprovals({ approvals: [] }, settle);
   show("health");
   show("facts");
   show("refusal", refusal.status === 403 ? prose(refusal.message) : hadKey && "That key was not accepted.");
@@ -61,7 +64,7 @@ function render() {
   main.hidden = false;
   byId("unlock").hidden = true;
   byId("lock").hidden = !sessionStorage.getItem(KEY);
-  document.title = `${status.approvals.length ? `(${status.approvals.length}) ` : ""}jan-api status`;
+  document.title = `${status.approvals.length ? `(${status.approvals.length}) ` : ""}${TITLE}`;
   showHealth(...health(status));
   show("facts", `version ${status.version} · up ${age(status.now - status.started_at)} · ${count(status.workers, "worker")}`);
   show("problems", status.problems.map((problem) => html("p.notice", prose(problem))));
