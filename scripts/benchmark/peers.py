@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from . import load
+from .client import Request
 from .launches import PEERS
 from .load import Sample, percentile
 from .prompts import Author
@@ -14,6 +15,9 @@ from .workloads import PACED_STREAMS, Workload
 
 _ROUNDS = 4
 _CLIENTS = 16
+# Requests. Node's compiler takes over 4,000 to settle, and by then it has halved Portkey's cost.
+_FIRST_WARM_UP = 6000
+_WORKLOAD_WARM_UP = 1000
 
 
 @dataclass
@@ -44,6 +48,10 @@ async def run(rig: Rig, workloads: Sequence[Workload], seconds: float, alone: bo
         (await start()).stop()
         contenders.append(await start())
     progress(f"jan-api's worker is process {contenders[0].meter.processes()[-1].pid}")
+    for contender in [] if alone else contenders:
+        progress(f"Warming up {contender.name}")
+        hello = Workload("", 0, contender.dialects[0])
+        await _warm_up(contender, functools.partial(hello.request, Author()), _FIRST_WARM_UP, cpu_seconds=15)
     results: Results = {}
     for workload in workloads:
         progress(workload.title)
@@ -52,6 +60,17 @@ async def run(rig: Rig, workloads: Sequence[Workload], seconds: float, alone: bo
     memory = {contender.name: contender.meter.megabytes() for contender in contenders}
     _print_tables(contenders, results, memory)
     return print_findings("Targets", _findings(contenders[0], results, memory))
+
+
+async def _warm_up(
+    contender: Contender, make: Callable[[], Request], requests: int, cpu_seconds: float
+) -> None:
+    """Ends at whichever limit comes first."""
+    clock = contender.meter.cpu_clock()
+    limit = clock() + cpu_seconds
+    while requests > 0 and clock() < limit:
+        await load.requests_per_second(contender.address, [make() for _ in range(_CLIENTS)], clients=4)
+        requests -= _CLIENTS
 
 
 async def _compare(
@@ -71,7 +90,10 @@ async def _compare(
     direct = Sample()
     results = {contender.name: Result(direct=direct) for contender in contenders}
     for contender in contenders:
-        await turn(contender, length if workload.pace else min(seconds * 0.75, 3), Sample())
+        if workload.pace:
+            await turn(contender, length, Sample())
+        else:
+            await _warm_up(contender, make, _WORKLOAD_WARM_UP, cpu_seconds=min(seconds, 4))
     async with load.charging([contender.meter for contender in contenders]) as spent:
         for _ in range(rounds):
             await turn(rig.upstream, length if workload.pace else 0.1, direct)

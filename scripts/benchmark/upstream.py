@@ -60,7 +60,8 @@ class Upstream:
                     writer.write(self._look_up(path, body))
 
     def _look_up(self, path: str, body: bytes) -> bytes:
-        if path.endswith("/embeddings") and (script := Script.find_in(body)):
+        if path.endswith("/embeddings"):
+            script = Script.find_in(body) or Script(count=1)
             return wire.response(200, answers.embeddings(script.opening(len(body)), script.count))
         if path.endswith("/models"):
             count = int(path.split("/")[2]) if path.startswith("/listing/") else 1
