@@ -48,7 +48,7 @@ def _check_rights(gateway: RunningGateway, key: str) -> None:
 
 def secret_variables(config: Config) -> set[str]:
     """The names of the variables that hold the operator's key, or a provider's or Redis's credentials."""
-    keys = [config.server.api_key, config.server.redis_url]
+    keys = [config.server.api_key, os.environ.get("JAN_API_KEY"), config.server.redis_url]
     composites = [config.server.redis_url or ""]
     for provider in config.providers.values():
         keys += provider.api_keys

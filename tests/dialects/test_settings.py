@@ -183,10 +183,8 @@ def test_thinking_is_turned_off_and_a_budget_becomes_an_effort():
 @each_client
 def test_anthropic_gets_an_effort_or_for_an_older_model_a_budget(client):
     body = request(client, **EFFORTS[client])
-    assert settings(send(client, body, "anthropic")) == EFFORTS["messages"] | {
-        "max_tokens": 32_000,
-        "thinking": {"type": "adaptive", "display": "summarized"},
-    }
+    shown = {} if client == "messages" else {"thinking": {"type": "adaptive", "display": "summarized"}}
+    assert settings(send(client, body, "anthropic")) == EFFORTS["messages"] | shown | {"max_tokens": 32_000}
     older = settings(send(client, body, "anthropic", thinking="budget"))
     assert older == {"thinking": {"type": "enabled", "budget_tokens": 16_384}, "max_tokens": 32_000}
 
