@@ -2,6 +2,7 @@
 
 from flask import Response
 
+from jan_api.access.other_models import remove_other_models
 from jan_api.conversation import DialectName
 from jan_api.errors import GatewayError
 from jan_api.gateway.counting import COUNT_TOKENS, count_tokens
@@ -55,6 +56,8 @@ def _admit(visit: Visit, dialect: DialectName) -> Inquiry:
     visit.holdings.append(lambda: gateway.calls.remove(call))
     if gateway.draining:
         raise GatewayError(503, "The gateway is shutting down; try again.", code="draining", retry_after=1)
+    if visit.caller.models and (removed := remove_other_models(fields)):
+        visit.headers.append(("x-jan-dropped", ",".join(removed)))
     wanted = _ANTHROPIC_HEADERS.items() if dialect == "messages" else ()
     inquiry = read_inquiry(
         dialect, visit.path, fields, {name: environ[key] for name, key in wanted if key in environ}

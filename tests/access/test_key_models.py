@@ -106,6 +106,15 @@ def test_an_assistant_does_not_lend_its_model(gateway, key_for, paid):
     assert gateway.post("/orchestrations", body, key=key_for("large")).status_code == 200
 
 
+@pytest.mark.parametrize("route", BODIES)
+def test_a_providers_own_fallbacks_do_not_slip_past(gateway, key_for, paid, route):
+    others = {"models": ["huge"], "fallbacks": [{"model": "huge"}], "Model": "huge"}
+    reply = gateway.post(route, {"model": "large", **BODIES[route], **others}, key=key_for("large"))
+    assert reply.ok and "fallbacks" in reply.headers["x-jan-dropped"]
+    assert not any(b"huge" in request.body for request in paid.requests)
+    assert gateway.chat("large", **others).ok and paid.last.json["models"] == ["huge"]
+
+
 def test_a_second_model_field_does_not_slip_past(gateway, key_for, upstreams):
     body = b'{"model": "huge", "mod\\u0065l": "large", "messages": [{"role": "user", "content": "Hi"}]}'
     assert gateway.post("/chat/completions", data=body, key=key_for("large")).status_code == 200
