@@ -3,7 +3,7 @@
 import ctypes
 import platform
 
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 class Heap:
@@ -14,6 +14,9 @@ class Heap:
         if self._libc:
             # Threads allocate under the interpreter's lock, so more arenas would gain nothing.
             self._libc.mallopt(_M_ARENA_MAX, 1)
+            # Between our own trims, an agent's request reuses the pages of the one before it.
+            self._libc.mallopt(_M_MMAP_THRESHOLD, 2 * 2**20)
+            self._libc.mallopt(_M_TRIM_THRESHOLD, 8 * 2**20)
 
     def trim(self) -> None:
         if self._libc:
