@@ -73,20 +73,35 @@ def find_problems(config: Config) -> Iterator[str]:
         yield 'server.redis_url: write a URL such as "redis://127.0.0.1:6379"'
     for name, provider in config.providers.items():
         yield from _provider_problems(name, provider)
-    for name, model in config.models.items():
-        key = f"{join_key('models', name)}.defaults"
-        for field in filter(model.defaults.__contains__, _PER_REQUEST_FIELDS):
-            yield f"{key}.{field}: each request sets this itself; remove it"
-        for field, value in model.defaults.items():
-            types, expected = _DEFAULT_TYPES.get(field, ((type(value),), ""))
-            if type(value) not in types:
-                yield f"{key}.{field}: expected {expected}"
-        if msgspec.json.decode(msgspec.json.encode(model.defaults)) != model.defaults:
-            yield f"{key}: JSON has no dates, nan or inf; use strings and plain numbers"
+    for name in config.models:
+        yield from _model_problems(name, config)
     for name, tool_server in config.tools.servers.items():
         if bool(tool_server.command) == bool(tool_server.url):
             yield f"{join_key('tools.servers', name)}: give either `command` or `url`"
     yield from _name_problems(config)
+
+
+def _model_problems(name: str, config: Config) -> Iterator[str]:
+    key, defaults = join_key("models", name), config.models[name].defaults
+    if name.startswith(GROUP_PREFIX) and name.removeprefix(GROUP_PREFIX) in config.groups:
+        yield f"{key}: settings belong to the model that answers; give each member a table"
+    elif name in config.aliases and not _is_also_an_id(name, config):
+        yield f"{key}: `{name}` is an alias; put the table under the id of the model that answers"
+    for field in filter(defaults.__contains__, _PER_REQUEST_FIELDS):
+        yield f"{key}.defaults.{field}: each request sets this itself; remove it"
+    for field, value in defaults.items():
+        types, expected = _DEFAULT_TYPES.get(field, ((type(value),), ""))
+        if type(value) not in types:
+            yield f"{key}.defaults.{field}: expected {expected}"
+    if msgspec.json.decode(msgspec.json.encode(defaults)) != defaults:
+        yield f"{key}.defaults: JSON has no dates, nan or inf; use strings and plain numbers"
+
+
+def _is_also_an_id(alias: str, config: Config) -> bool:
+    """As where `qwen` leads to a group of `laptop/qwen` and `desktop/qwen`."""
+    linked = [*config.aliases.values(), *(it for group in config.groups.values() for it in group.members)]
+    is_listed = any(alias in provider.models for provider in config.providers.values())
+    return is_listed or any(it.partition("/")[2] == alias for it in linked if not it.startswith(GROUP_PREFIX))
 
 
 def _provider_problems(name: str, provider: Provider) -> Iterator[str]:

@@ -41,8 +41,9 @@ class ConfigSource:
         return self.adjust(config)
 
     def refuse_if_blank(self) -> None:
-        if self.path.exists() and not self._parse():
-            raise self.error("is empty; restore it, or restart to serve the defaults")
+        if not self._parse():
+            state = "is empty" if self.path.exists() else "is gone"
+            raise self.error(f"{state}; restore it, or restart to serve the defaults")
 
     def error(self, *problems: str) -> ConfigError:
         return ConfigError(*(f"{self.path}: {problem}" for problem in problems))

@@ -10,6 +10,7 @@ from jan_api.conversation import DialectName, Prompt
 from jan_api.errors import ContextOverflow, UpstreamError
 from jan_api.gateway.dialects import UPSTREAM_DIALECTS
 from jan_api.gateway.inquiry import Inquiry
+from jan_api.gateway.llama_gaps import SERVER_HEADER, falls_into_a_gap
 from jan_api.gateway.outgoing import Outgoing, write_conversation, write_plain
 from jan_api.quirks import Quirks
 from jan_api.upstream.failover import Flow
@@ -38,6 +39,10 @@ class Accepted(NamedTuple):
     size: int
 
 
+class _PartlyIgnored(Exception):
+    """The upstream has accepted a request that it will not honour in full."""
+
+
 class Attempt:
     def __init__(
         self, inquiry: Inquiry, call: Call, target: Target, upstream: Upstream, model: str, key: int
@@ -59,17 +64,37 @@ class Attempt:
             return (yield from self._ask(None, "chat", read, relays))
         is_open = upstream.dialect == "auto" and self._inquiry.dialect == "messages"
         has_messages = upstream.routes.get("/messages") if is_open else upstream.dialect == "anthropic"
-        if has_messages is not None:
-            return (yield from self._ask(prompt, "messages" if has_messages else "chat", read, relays))
+        if is_open and upstream.is_llama_server and falls_into_a_gap(prompt):
+            has_messages = False
+        if has_messages is None:
+            return (yield from self._try_native(prompt, read, relays))
+        return (yield from self._ask(prompt, "messages" if has_messages else "chat", read, relays))
+
+    def count_tokens(self, prompt: Prompt, seconds: float) -> Generator[None, None, bytes]:
+        outgoing = self._write(prompt, "messages", self._quirks("messages"), {})
+        for name in ("max_tokens", "stream"):
+            outgoing.body.pop(name, None)
+        with Transfer(self._upstream.pool, self._call, seconds) as transfer:
+            yield from self._send(transfer, "/messages/count_tokens", "messages", encode(outgoing.body))
+            return (yield from transfer.read_all(_MAX_ERROR_BYTES))
+
+    def _try_native(self, prompt: Prompt, read: Callable[[Accepted], Flow[T]], relays: bool) -> Flow[T]:
+        """For an upstream that may or may not have /messages."""
+        upstream = self._upstream
+
+        def read_unless_ignored(accepted: Accepted) -> Flow[T]:
+            upstream.is_llama_server = accepted.transfer.headers.get("server") == SERVER_HEADER
+            if upstream.is_llama_server and falls_into_a_gap(prompt):
+                raise _PartlyIgnored
+            return read(accepted)
+
         try:
-            last = yield from self._ask(prompt, "messages", read, relays)
+            last = yield from self._ask(prompt, "messages", read_unless_ignored, relays)
+        except _PartlyIgnored:
+            is_missing = False
         except UpstreamError as refusal:
-            if (
-                not refusal.answered
-                or refusal.too_late
-                or refusal.kind == "rate"
-                or isinstance(refusal, ContextOverflow)
-            ):
+            is_final = refusal.too_late or refusal.kind == "rate" or isinstance(refusal, ContextOverflow)
+            if is_final or not refusal.answered:
                 raise
             is_missing = refusal.answered in MISSING_ROUTE
         else:
@@ -80,14 +105,6 @@ class Attempt:
             upstream.routes["/messages"] = False
         return last
 
-    def count_tokens(self, prompt: Prompt, seconds: float) -> Generator[None, None, bytes]:
-        outgoing = self._write(prompt, "messages", self._quirks("messages"), {})
-        for name in ("max_tokens", "stream"):
-            outgoing.body.pop(name, None)
-        with Transfer(self._upstream.pool, self._call, seconds) as transfer:
-            yield from self._send(transfer, "/messages/count_tokens", "messages", encode(outgoing.body))
-            return (yield from transfer.read_all(_MAX_ERROR_BYTES))
-
     def _ask(
         self, prompt: Prompt | None, dialect: DialectName, read: Callable[[Accepted], Flow[T]], relays: bool
     ) -> Flow[T]:
@@ -97,11 +114,8 @@ class Attempt:
         is_translated = not relays or dialect != self._inquiry.dialect
         can_stream = prompt is not None or self._inquiry.path == "/completions"
         stream = can_stream and (self._inquiry.stream or is_translated or quirks.always_stream)
-        seconds = (
-            upstream.first_token_timeout
-            if self._inquiry.stream
-            else max(upstream.first_token_timeout, _WHOLE_ANSWER_SECONDS)
-        )
+        seconds = max(upstream.first_token_timeout, 0 if self._inquiry.stream else _WHOLE_ANSWER_SECONDS)
+        path = UPSTREAM_DIALECTS[dialect].path if prompt else self._inquiry.path
         for _ in range(_MAX_REMEDIES + 1):
             outgoing = self._write(prompt, dialect, quirks, self._target.settings.defaults)
             if stream:
@@ -111,12 +125,7 @@ class Attempt:
             sent, self._call.dropped = body, outgoing.dropped
             with Transfer(upstream.pool, self._call, seconds) as transfer:
                 try:
-                    yield from self._send(
-                        transfer,
-                        UPSTREAM_DIALECTS[dialect].path if prompt else self._inquiry.path,
-                        dialect,
-                        body,
-                    )
+                    yield from self._send(transfer, path, dialect, body)
                 except UpstreamError as error:
                     can_mend = error.answered and error.kind in ("refused", "unfit", "down")
                     refusal, remedy = error, find_remedy(error.message, quirks) if can_mend else None

@@ -26,9 +26,7 @@ class _Count(msgspec.Struct):
 def count_tokens(gateway: Gateway, call: Call, inquiry: Inquiry, prompt: Prompt, route: Route) -> Flow[bytes]:
     """Asks the member that would answer. A failure here is not held against its health."""
     health = gateway.catalog.health
-    for target in health.order_targets(
-        msgspec.structs.replace(route, strategy="order"), "conversation", None
-    )[:1]:
+    for target in health.order_targets(route, "conversation", None, takes_turn=False)[:1]:
         call.model_used, call.model_label = target.name, target.label
         if target.owned_by == "mlx":
             break

@@ -111,7 +111,8 @@ class Exchange:
         )
 
     def _relay(self, accepted: Accepted, prompt: Prompt | None, *, assembles: bool) -> Flow[bytes]:
-        inquiry = self.inquiry
+        # A member that failed before this one may have needed translating.
+        inquiry, self.is_translating = self.inquiry, False
         ids = CallIds(call_ids(prompt.messages) if prompt else set())
         relay: Decoder[bytes]
         if inquiry.dialect == "messages":

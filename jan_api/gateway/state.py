@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -26,6 +27,7 @@ from jan_api.upstream.catalog import Catalog
 
 log = logging.getLogger("jan_api")
 _ROUND_SECONDS = 0.25
+_PAUSE_AFTER_FAULT_SECONDS = 1.0
 _NEED_RESTART = ("host", "port", "data_dir", "redis_url", "max_requests", "drain_timeout")
 
 
@@ -44,7 +46,7 @@ class Gateway:
     def __init__(self, source: ConfigSource, last_good: LastGood) -> None:
         self._source = source
         self._last_good = last_good
-        self._stamp = _stamp(source.path)
+        self._stamp = self._seen = _stamp(source.path)
         self.config_problems: tuple[str, ...] = ()
         self.config, key_required = last_good.load()
         try:
@@ -70,7 +72,7 @@ class Gateway:
         self.workers = Workers(self)
         self._closed = threading.Event()
         for job in (self._watch_clients, self._watch_files):
-            threading.Thread(target=job, name=job.__name__, daemon=True).start()
+            threading.Thread(target=self._repeat, args=(job,), name=job.__name__, daemon=True).start()
 
     def reload_soon(self) -> None:
         self._stamp = ()
@@ -81,21 +83,27 @@ class Gateway:
             for part in (self.toolbox, self.engines, self.limits, self.workers, self.recorder):
                 part.close()
 
-    def _watch_clients(self) -> None:
+    def _repeat(self, job: Callable[[], None]) -> None:
+        """Were a fault to end the thread, revoked keys would go on working, and nobody would know."""
         while not self._closed.wait(_ROUND_SECONDS):
-            self.calls.cancel_abandoned()
-            for upstream in self.catalog.upstreams.values():
-                upstream.pool.close_idle()
+            try:
+                job()
+            except Exception:
+                log.exception("A background check failed, and will be tried again")
+                self._closed.wait(_PAUSE_AFTER_FAULT_SECONDS)
+
+    def _watch_clients(self) -> None:
+        self.calls.cancel_abandoned()
+        for upstream in self.catalog.upstreams.values():
+            upstream.pool.close_idle()
 
     def _watch_files(self) -> None:
-        seen = self._stamp
-        while not self._closed.wait(_ROUND_SECONDS):
-            self.keyring.refresh()
-            # An editor may save in several writes, so a version has to stay for one round.
-            previous, seen = seen, _stamp(self._source.path)
-            if seen == previous != self._stamp:
-                self._stamp = seen
-                self._reload()
+        self.keyring.refresh()
+        # An editor may save in several writes, so a version has to stay for one round.
+        previous, self._seen = self._seen, _stamp(self._source.path)
+        if self._seen == previous != self._stamp:
+            self._stamp = self._seen
+            self._reload()
 
     def _reload(self) -> None:
         try:
@@ -110,10 +118,10 @@ class Gateway:
             log.info("Reloaded %s", self._source.path)
 
     def _load_again(self) -> Config:
-        # A file that is being written, or that a failed copy left empty, would remove every provider and key.
-        if self.config.providers or self.config.server.api_key:
-            self._source.refuse_if_blank()
         config, running = load_servable(self._source), self.config.server
+        # A file that a failed copy left empty, or that has gone, would remove every model and key.
+        if config != self.config:
+            self._source.refuse_if_blank()
         fixed = {name: getattr(running, name) for name in _NEED_RESTART}
         if changed := [name for name, value in fixed.items() if getattr(config.server, name) != value]:
             log.warning("A restart is needed to apply server.%s", ", server.".join(changed))
@@ -124,6 +132,8 @@ class Gateway:
         self.trust = Trust(config.server.trusted_hosts)
         self.engines.reconfigure(config)
         self.toolbox.reconfigure(config.tools)
+        # What was learned about an engine's model includes the settings that it had.
+        self.members = Members(self.engines)
         previous = self.catalog
         self.catalog, self.config = Catalog(config, self.engines.models, previous), config
         for upstream in previous.upstreams.values():

@@ -34,24 +34,18 @@ class Catalog:
         self._version = 0
         self._snapshot: tuple[int, Names] | None = None
         self._lists = {name: Discovery(upstream, self._forget) for name, upstream in self.upstreams.items()}
-        for name, upstream in self.upstreams.items():
-            if (
-                previous
-                and (old := previous.upstreams.get(name))
-                and old.provider.base_url == upstream.provider.base_url
-            ):
-                self._lists[name].models = previous._lists[name].models
-        self._open_ended = [
-            self._lists[name] for name, it in self.upstreams.items() if not it.provider.models
-        ]
-        local = {name: it for name, it in self.upstreams.items() if it.kind in LOCAL_KINDS}
-        self._local = [self._lists[name] for name, it in local.items() if not it.provider.models]
+        if previous:
+            self._inherit_lists(previous)
+        unlisted = {name: self._lists[name] for name, it in config.providers.items() if not it.models}
+        local = [name for name, it in self.upstreams.items() if it.kind in LOCAL_KINDS]
+        self._local = [unlisted[name] for name in local if name in unlisted]
+        linked = {*config.aliases.values(), *(it for group in config.groups.values() for it in group.members)}
+        # An alias or group that names one of these providers needs its list, to know its first model.
+        self._linked = [found for name, found in unlisted.items() if name in linked]
+        self._watched = dict.fromkeys(unlisted.values(), _STALE_SECONDS)
         # A local server's list also has its context window, so it is read even when `models` is given.
-        self._watched = {
-            self._lists[name]: _STALE_SECONDS for name, it in self.upstreams.items() if not it.provider.models
-        }
         self._watched |= {self._lists[name]: _STALE_LOCAL_SECONDS for name in local}
-        for found in self._open_ended:
+        for found in unlisted.values():
             found.refresh(0)
 
     def resolve(self, name: str, may_use: MayUse | None = None) -> Route:
@@ -61,10 +55,8 @@ class Catalog:
                 found.wait()
             found.refresh(_STALE_LOCAL_SECONDS)
         route = self._names().resolve(name)
-        if not (route and route.targets):
-            self._update(
-                dict.fromkeys(self._local, _MISS_SECONDS) | dict.fromkeys(self._named_by(name), _MISS_SECONDS)
-            )
+        if route is None or route.absent:
+            self._update(self._lists_that_may_have(name, route))
             route = self._names().resolve(name)
         if route is None:
             raise self._unknown(name, may_use)
@@ -78,12 +70,12 @@ class Catalog:
     def listing(self, may_use: MayUse | None = None, *, fresh: bool = False) -> list[ListedModel]:
         """With `fresh`, waits briefly for the lists that are out of date."""
         self._update(self._watched, wait=fresh)
-        listed = self._names().listing()
+        listed = self._names().listing
         return [model for model, route in listed if not may_use or route.is_open_to(may_use)]
 
     def first_local_model(self) -> str | None:
         self._update(dict.fromkeys(self._local, _STALE_LOCAL_SECONDS))
-        local = (model for model, _ in self._names().listing() if model.owned_by in LOCAL_KINDS)
+        local = (model for model, _ in self._names().listing if model.owned_by in LOCAL_KINDS)
         return next((model.id for model in local if not model.is_embedding), None)
 
     def has_usable_model(self) -> bool:
@@ -120,9 +112,18 @@ class Catalog:
         # A server without a list of models can still be reached as `provider/model`.
         return found.failure.answered == 404 if found.failure else bool(found.models)
 
-    def _named_by(self, name: str) -> list[Discovery]:
-        name = self._config.aliases.get(name, name)
-        return [self._lists[name]] if name in self._lists else []
+    def _inherit_lists(self, previous: "Catalog") -> None:
+        for name, old in previous.upstreams.items():
+            if name in self.upstreams and old.provider.base_url == self.upstreams[name].provider.base_url:
+                self._lists[name].models = previous._lists[name].models
+
+    def _lists_that_may_have(self, name: str, route: Route | None) -> dict[Discovery, float]:
+        """Each with the age at which to read it again. A group that can answer asks for little."""
+        empty = [found for found in (*self._local, *self._linked) if not found.models]
+        if route and route.targets:
+            return dict.fromkeys(empty, _STALE_LOCAL_SECONDS)
+        named = [self._lists[name]] if name in self._lists else []
+        return dict.fromkeys((*self._local, *empty, *named), _MISS_SECONDS)
 
     def _update(self, ages: dict[Discovery, float], *, wait: bool = True) -> None:
         for found, age in ages.items():
@@ -141,7 +142,7 @@ class Catalog:
         return snapshot[1]
 
     def _unknown(self, name: str, may_use: MayUse | None) -> GatewayError:
-        if not self._names().listing():
+        if not self._names().listing:
             self._update(self._watched)
         ids = [model.id for model in self.listing(may_use)]
         if name.startswith(GROUP_PREFIX):
@@ -149,12 +150,18 @@ class Catalog:
             return GatewayError(
                 400, f"There is no group `{name}`. Groups: {groups}.", param="model", reason="unknown group"
             )
-        if not self._names().listing():
-            return no_models(
-                [f"{it}: {found.failure.reason}" for it, found in self._lists.items() if found.failure]
-            )
-        nearest = ", ".join(_nearest(name, ids))
-        message = f"There is no model `{name}`. Nearest: {nearest or 'none'}. GET /models lists them all."
+        failures = {it: f"{it}: {found.failure.reason}" for it, found in self._lists.items() if found.failure}
+        if not self._names().listing:
+            return no_models(list(failures.values()))
+        # A key that is limited to some models is not told what stands behind a name.
+        meant = name if may_use else self._config.aliases.get(name, name)
+        problem = f"There is no model `{meant}`" + (
+            f", which `{name}` is an alias of" if meant != name else ""
+        )
+        if meant in failures and not may_use:
+            problem += f" ({failures[meant]})"
+        nearest = ", ".join(_nearest(meant, ids))
+        message = f"{problem}. Nearest: {nearest or 'none'}. GET /models lists them all."
         return GatewayError(404, message, code="model_not_found", param="model", reason="unknown model")
 
 

@@ -47,7 +47,8 @@ def fail_over(
                     health.note_failure(target, kind, key, failure)
                     call.cooldowns += 1
                 if failure.kind == "refused" and not failure.too_late:
-                    raise
+                    # This may be the same overflow, in words that neither we nor the client know.
+                    raise _find_overflow(failures) or failure from None
                 if failure.too_late or call.overdue:
                     raise _summarize({target.name: failure}, route, "broke off its answer") from None
                 failures[target.name] = _worse(failures.get(target.name), failure)
@@ -71,9 +72,13 @@ def _worse(earlier: UpstreamError | None, latest: UpstreamError) -> UpstreamErro
     return latest
 
 
+def _find_overflow(failures: dict[str, UpstreamError]) -> ContextOverflow | None:
+    return next((error for error in failures.values() if isinstance(error, ContextOverflow)), None)
+
+
 def _summarize(failures: dict[str, UpstreamError], route: Route, outcome: str) -> GatewayError:
     errors = list(failures.values())
-    if overflow := next((error for error in errors if isinstance(error, ContextOverflow)), None):
+    if overflow := _find_overflow(failures):
         return overflow
     if errors and all(error.kind == "unfit" and error.status == 400 for error in errors):
         return errors[0]

@@ -4,7 +4,7 @@ import itertools
 import threading
 import time
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jan_api.errors import UpstreamError
@@ -35,27 +35,23 @@ class Health:
         # By provider: the reason for its latest failure, if it has not answered since, and when that cools.
         self._outcomes: dict[str, tuple[str | None, float]] = {}
 
-    def order_targets(self, route: Route, kind: str, conversation: int | None) -> list[Target]:
+    def order_targets(
+        self, route: Route, kind: str, conversation: int | None, *, takes_turn: bool = True
+    ) -> Sequence[Target]:
         """Members that are cooling go last; they are still better than no answer."""
-        targets = list(route.targets)
-        if len(targets) < 2:
-            return targets
-        cooling = [target for target in targets if self._is_cooling(target, kind)]
-        ready = [target for target in targets if target not in cooling]
+        if len(route.targets) < 2:
+            return route.targets
+        cooling = [target for target in route.targets if self._is_cooling(target, kind)]
+        ready = {target.name: target for target in route.targets if target not in cooling}
         favourite = self._served_by.get(conversation) if conversation is not None else None
-        if any(target.name == favourite for target in ready):
-            ready.sort(key=lambda target: target.name != favourite)
-        elif ready and route.strategy == "round_robin":
-            first = next(self._turns[route.group]) % len(ready)
-            ready = ready[first:] + ready[:first]
-        elif route.strategy == "least_busy":
-            ready.sort(key=lambda target: self._in_flight[target.name])
-        return ready + cooling
+        if favourite in ready:
+            return [ready.pop(favourite), *self._arrange(route, ready, takes_turn=False), *cooling]
+        return self._arrange(route, ready, takes_turn=takes_turn) + cooling
 
     def order_keys(self, target: Target, kind: str) -> list[int]:
         positions = list(range(len(target.upstream.keys) if target.upstream else 1))
         if len(positions) > 1:
-            positions.sort(key=lambda position: self._is_cool((target.name, kind, position)))
+            positions.sort(key=lambda position: self._has_cooldown((target.name, kind, position)))
         return positions
 
     def begin(self, target: Target) -> None:
@@ -108,12 +104,36 @@ class Health:
         with self._lock:
             return sum(count for name, count in self._in_flight.items() if name.startswith(f"{provider}/"))
 
-    def _is_cool(self, scope: _Scope) -> bool:
+    def _arrange(self, route: Route, ready: dict[str, Target], *, takes_turn: bool) -> list[Target]:
+        """Moves the group's targets out of `ready`. An inner group takes a turn only when it leads."""
+        members = [
+            it
+            for it in route.members
+            if (
+                any(target.name in ready for target in it.targets)
+                if it.group
+                else it.targets[0].name in ready
+            )
+        ]
+        if route.strategy == "round_robin" and takes_turn and members:
+            first = next(self._turns[route.group]) % len(members)
+            members = members[first:] + members[:first]
+        elif route.strategy == "least_busy":
+            members.sort(key=lambda it: min(self._in_flight[t.name] for t in it.targets if t.name in ready))
+        arranged: list[Target] = []
+        for member in members:
+            if member.group:
+                arranged += self._arrange(member, ready, takes_turn=takes_turn and not arranged)
+            elif target := ready.pop(member.targets[0].name, None):
+                arranged.append(target)
+        return arranged
+
+    def _has_cooldown(self, scope: _Scope) -> bool:
         cooldown = self._cooldowns.get(scope)
         return cooldown is not None and cooldown.until > time.monotonic()
 
     def _is_cooling(self, target: Target, kind: str) -> bool:
         if not self._cooldowns:
             return False
-        keys_cool = all(self._is_cool((target.name, kind, key)) for key in self.order_keys(target, kind))
-        return keys_cool or self._is_cool((target.name, kind, _WHOLE_MEMBER))
+        keys_cool = all(self._has_cooldown((target.name, kind, key)) for key in self.order_keys(target, kind))
+        return keys_cool or self._has_cooldown((target.name, kind, _WHOLE_MEMBER))

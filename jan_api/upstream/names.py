@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Protocol
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from jan_api.config.rules import GROUP_PREFIX
 from jan_api.config.schema import Config, Model
@@ -57,6 +58,7 @@ class Names:
             self._routes[name] = route
         return route
 
+    @cached_property
     def listing(self) -> list[tuple[ListedModel, Route]]:
         names = list(self._owners)
         for name, upstream in self._upstreams.items():
@@ -83,7 +85,8 @@ class Names:
             return None if name in path else self._resolve_group(name, path)
         if target := self._find_target(name):
             return Route((target,))
-        if name.startswith(GROUP_PREFIX):
+        # A provider whose list is not in yet must not lose its requests to a glob.
+        if name.startswith(GROUP_PREFIX) or name in self._upstreams:
             return None
         pattern = next((it for it in self._globs if it not in path and fnmatchcase(name, it)), None)
         return self._follow(pattern, path) if pattern else None
@@ -96,9 +99,12 @@ class Names:
         group = self._config.groups[name.removeprefix(GROUP_PREFIX)]
         # A member that is absent must not fall to a catch-all alias.
         routes = {member: self._resolve(member, (*path, name, *self._globs)) for member in group.members}
-        targets = {target.name: target for route in routes.values() if route for target in route.targets}
-        absent = tuple(member for member, route in routes.items() if not (route and route.targets))
-        return Route(tuple(targets.values()), name, name, group.strategy, absent)
+        members = tuple(route for route in routes.values() if route)
+        targets = {target.name: target for route in members for target in route.targets}
+        absent = (it for member, route in routes.items() for it in (route.absent if route else [member]))
+        return Route(
+            tuple(targets.values()), name, name, group.strategy, tuple(dict.fromkeys(absent)), members
+        )
 
     def _find_target(self, name: str) -> Target | None:
         if name in self._owners:
@@ -112,7 +118,12 @@ class Names:
         return self._provider_target(provider, model) if model else None
 
     def _settings(self, *ids: str) -> Model:
-        return next((self._config.models[name] for name in ids if name in self._config.models), Model())
+        """Where a model has a table under each of its ids, they add up, and the first id's wins."""
+        merged = Model()
+        for table in filter(None, map(self._config.models.get, reversed(ids))):
+            given = {name: value for name, value in asdict(table).items() if value is not None}
+            merged = replace(merged, **given | {"defaults": merged.defaults | table.defaults})
+        return merged
 
     def _engine_target(self, name: str) -> Target:
         model, settings = self.engine_models[name], self._settings(name)

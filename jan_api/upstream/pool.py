@@ -94,6 +94,7 @@ class Pool:
 def _is_nearby(host: str) -> bool:
     """Prompts for a model on this machine or its LAN must not travel through a proxy."""
     try:
-        return ipaddress.ip_address(host).is_private
+        # Unlike `is_private`, this takes in Tailscale's addresses.
+        return not ipaddress.ip_address(host).is_global
     except ValueError:
-        return is_loopback(host)
+        return is_loopback(host) or host == "host.docker.internal" or host.endswith(".local")

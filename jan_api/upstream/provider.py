@@ -46,6 +46,7 @@ class Upstream:
         self.pool = Pool(provider.base_url)
         # Whether each optional route exists, once that is known.
         self.routes: dict[str, bool] = {}
+        self.is_llama_server = False
         self.learned: dict[tuple[str, str], Quirks] = {}
         self._headers: dict[tuple[str | None, str], dict[str, str]] = {}
 

@@ -33,8 +33,10 @@ class Route(Struct, frozen=True):
     grant: str = ""
     group: str = ""
     strategy: str = "order"
-    # Members of the group that name no model just now.
+    # Members of the group, or of a group within it, that name no model just now.
     absent: tuple[str, ...] = ()
+    # The group's own members, since one that is a group keeps its strategy.
+    members: tuple["Route", ...] = ()
 
     def is_open_to(self, may_use: Callable[[str], bool]) -> bool:
         if self.grant and may_use(self.grant):

@@ -98,6 +98,8 @@ def test_a_variable_is_needed_only_by_commands_that_use_it(load, monkeypatch):
             '[models.m]\ndefaults = { max_tokens = "many" }',
             "models.m.defaults.max_tokens: expected a whole number",
         ),
+        ('[groups.g]\nmembers = ["m"]\n[models."group/g"]', "give each member a table"),
+        ('[aliases]\nfast = "up/m"\n[models.fast]', "models.fast: `fast` is an alias"),
         ("[tools.servers.s]", "tools.servers.s: give either `command` or `url`"),
         ("[server", "is not valid TOML"),
         ("[server]".encode("utf-16"), "is not UTF-8 text"),
@@ -109,6 +111,10 @@ def test_a_problem_names_the_file_the_key_and_the_fix(load, tmp_path, text, prob
     assert any(
         line.startswith(f"{tmp_path}/config.toml: ") and problem in line for line in raised.value.problems
     )
+
+
+def test_a_table_may_share_its_name_with_an_alias_of_that_model(load):
+    assert load('[aliases]\nm = "up/m"\n[models.m]\ncontext_window = 9').models["m"].context_window == 9
 
 
 def test_all_problems_are_reported_at_once_and_no_key_is_quoted(load):

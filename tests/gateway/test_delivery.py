@@ -1,6 +1,7 @@
 """Long silences, in process, so that the waits can be made short."""
 
 import threading
+from contextlib import closing
 
 import pytest
 
@@ -97,3 +98,28 @@ def test_once_the_headers_are_out_a_failure_is_an_error_event(stream, upstream):
     _, whole = stream("/messages", error(500))
     assert read_events(whole)[-1]["error"]["type"] == "api_error"
     assert len(upstream.requests) == 1
+
+
+def test_a_relayed_stream_gets_no_deltas_of_ours_after_a_translated_member_failed(
+    start_upstream, tmp_path, monkeypatch
+):
+    for module in (transport, delivery):
+        monkeypatch.setattr(module, "TICK_SECONDS", 0.02)
+    monkeypatch.setattr(write_answer, "_PINGS_SUFFICE_SECONDS", 0.01)
+    monkeypatch.delenv("SERVER_SOFTWARE", raising=False)
+    chat, native = start_upstream(), start_upstream("anthropic")
+    chat.queue(sse([]))
+    events = Answer("Hello").message_events()
+    native.queue(sse([*events[:-2], 0.3, *events[-2:]]))
+    (tmp_path / "config.toml").write_text(
+        table("server", data_dir=tmp_path, jan_data_dir=tmp_path)
+        + chat.provider("a", dialect="openai")
+        + native.provider("b", dialect="anthropic")
+        + table("groups.g", members=["a", "b"])
+    )
+    app = create_app(ConfigSource(tmp_path / "config.toml"))
+    body = {"model": "group/g", "messages": HI, "stream": True}
+    with closing(app.extensions["jan_api"]), app.test_client().post("/messages", json=body) as reply:
+        kinds = [event["type"] for event in read_events(reply.get_data())]
+    assert "ping" in kinds
+    assert kinds.count("message_start") == 1

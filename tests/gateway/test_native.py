@@ -2,8 +2,9 @@
 
 import pytest
 
+from tests.support.answers import Answer
 from tests.support.gateway import HI
-from tests.support.replies import error, raw
+from tests.support.replies import error, json_reply, raw
 
 
 def ask(gateway, **options):
@@ -45,3 +46,13 @@ def test_only_the_anthropic_headers_of_the_caller_go_upstream(start_upstream, st
     sent = {name.lower(): value for name, value in upstream.last.headers.items()}
     assert sent.items() >= (passed | {"x-api-key": "upstream-key", "x-team": "a"}).items()
     assert sent.keys().isdisjoint({"authorization", "cookie", "origin"})
+
+
+def test_what_llama_server_would_ignore_there_is_translated(start_upstream, start_gateway):
+    upstream = start_upstream("both")
+    upstream.on("/messages", json_reply(Answer("Native").message(), headers={"Server": "llama.cpp"}))
+    gateway = start_gateway(upstream.provider())
+    as_json = {"output_config": {"format": {"type": "json_schema", "schema": {"type": "object"}}}}
+    for fields in (as_json, {}, as_json):
+        assert gateway.post("/messages", {"model": "model", "messages": HI, "max_tokens": 9} | fields).ok
+    assert routes(upstream) == ["/messages", "/chat/completions"] * 2

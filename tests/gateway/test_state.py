@@ -1,0 +1,57 @@
+"""A worker's background checks, and what a reload keeps."""
+
+import pytest
+
+from jan_api.config.schema import Config, Provider
+from jan_api.config.source import ConfigSource
+from jan_api.web.app import create_app
+from tests.support.waiting import wait_until
+
+ALIAS = '[aliases]\na = "b"\n'
+
+
+@pytest.fixture
+def start(home, monkeypatch):
+    monkeypatch.delenv("SERVER_SOFTWARE", raising=False)
+    for name, value in home.env.items():
+        monkeypatch.setenv(name, value)
+    path, started = home.path / "config.toml", []
+
+    def start(text, **options):
+        path.write_text(text)
+        started.append(create_app(ConfigSource(path, **options)).extensions["jan_api"])
+        return started[-1], path
+
+    yield start
+    for gateway in started:
+        gateway.close()
+
+
+def test_a_config_that_was_empty_from_the_start_is_no_problem(start):
+    given = Config(providers={"up": Provider(base_url="http://127.0.0.1:1", models=["m"])})
+    gateway, _ = start("# Nothing yet.", adjust=lambda _: given)
+    assert gateway.config_problems == ()
+
+
+def test_a_config_that_is_deleted_goes_on_serving(start):
+    gateway, path = start(ALIAS, required=False)
+    path.unlink()
+    wait_until(lambda: gateway.config_problems, "the reload to be refused")
+    assert "is gone" in gateway.config_problems[0]
+    assert gateway.config.aliases == {"a": "b"}
+
+
+def test_a_fault_in_one_round_does_not_end_the_watching(start, monkeypatch):
+    gateway, path = start(ALIAS)
+    faults = [RuntimeError("once")]
+
+    def refresh():
+        if faults:
+            raise faults.pop()
+
+    monkeypatch.setattr(gateway.keyring, "refresh", refresh)
+    members = gateway.members
+    path.write_text(ALIAS.replace('"b"', '"c"'))
+    wait_until(lambda: gateway.config.aliases == {"a": "c"}, "the reload")
+    assert not faults
+    assert gateway.members is not members
