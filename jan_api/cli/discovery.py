@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import msgspec
-import requests
 
 from jan_api.config.schema import Kind, Provider
 
@@ -41,6 +40,9 @@ def _probe(server: UsualServer) -> Provider | None:
 
 
 def _get(url: str) -> dict[str, object]:
+    # Imported here, so that a gateway with a config does not carry it in memory.
+    import requests
+
     with requests.Session() as session:
         session.trust_env = False
         try:

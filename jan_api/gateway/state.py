@@ -7,9 +7,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from jan_api.access.exposure import exposure_problems
 from jan_api.access.keys import Keyring
 from jan_api.access.limits import Limits
+from jan_api.access.servable import check_exposure, load_servable
 from jan_api.access.trust import Trust
 from jan_api.config.schema import Config
 from jan_api.config.source import ConfigSource
@@ -29,17 +29,6 @@ log = logging.getLogger("jan_api")
 _ROUND_SECONDS = 0.25
 _PAUSE_AFTER_FAULT_SECONDS = 1.0
 _NEED_RESTART = ("host", "port", "data_dir", "redis_url", "max_requests", "drain_timeout")
-
-
-def load_servable(source: ConfigSource) -> Config:
-    """The config, if it is also safe to serve."""
-    return _check_exposure(source, source.load())
-
-
-def _check_exposure(source: ConfigSource, config: Config) -> Config:
-    if problems := exposure_problems(config, Keyring(config.server).required):
-        raise source.error(*problems)
-    return config
 
 
 class Gateway:
@@ -125,7 +114,7 @@ class Gateway:
         fixed = {name: getattr(running, name) for name in _NEED_RESTART}
         if changed := [name for name, value in fixed.items() if getattr(config.server, name) != value]:
             log.warning("A restart is needed to apply server.%s", ", server.".join(changed))
-        return _check_exposure(self._source, replace(config, server=replace(config.server, **fixed)))
+        return check_exposure(self._source, replace(config, server=replace(config.server, **fixed)))
 
     def _apply(self, config: Config) -> None:
         self.keyring.reconfigure(config.server)

@@ -2,17 +2,19 @@
 
 import shlex
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jan_api.config.address import local_url
-from jan_api.gateway.state import Gateway
 from jan_api.telemetry.text import printable
 from jan_api.wire import encode
+
+if TYPE_CHECKING:
+    from jan_api.gateway.state import Gateway
 
 _MODELS_SHOWN = 12
 
 
-def print_banner(gateway: Gateway, address: Any) -> None:
+def print_banner(gateway: "Gateway", address: Any) -> None:
     """`address` is the listening socket's, which gunicorn's own options may have changed."""
     config, models = gateway.config, gateway.catalog.listing(fresh=True)
     managed = (name for name, model in gateway.engines.models().items() if not model.embedding)

@@ -6,12 +6,11 @@ from functools import cache
 from typing import Any
 from wsgiref.types import WSGIApplication
 
+from jan_api.access.servable import load_servable
 from jan_api.config.source import ConfigSource
 from jan_api.errors import ConfigError
 from jan_api.gateway.last_good import LastGood
-from jan_api.gateway.state import load_servable
 from jan_api.server.settings import gunicorn_settings
-from jan_api.web.app import create_app
 
 # On this exit status of a worker's, gunicorn stops instead of starting another.
 _APP_LOAD_ERROR = 4
@@ -32,6 +31,9 @@ def settings_from_environment() -> dict[str, Any]:
 
 
 def app_from_environment() -> WSGIApplication:
+    # Not at the top, where the master would import it too.
+    from jan_api.web.app import create_app
+
     try:
         return create_app(ConfigSource.find(), _last_good())
     except ConfigError as error:

@@ -7,13 +7,12 @@ from wsgiref.types import WSGIApplication
 
 from gunicorn.app.base import BaseApplication
 
+from jan_api.access.servable import load_servable
 from jan_api.config.address import authority
 from jan_api.config.schema import Config, Server
 from jan_api.config.source import ConfigSource
 from jan_api.gateway.last_good import LastGood
-from jan_api.gateway.state import load_servable
 from jan_api.server.settings import gunicorn_settings
-from jan_api.web.app import create_app
 
 
 class _Application(BaseApplication):  # type: ignore[misc]
@@ -29,6 +28,9 @@ class _Application(BaseApplication):  # type: ignore[misc]
             self.cfg.set(name, value)
 
     def load(self) -> WSGIApplication:
+        # Only now, in the worker: most pages of what the master imports end up in memory twice.
+        from jan_api.web.app import create_app
+
         return create_app(self._source, self._last_good)
 
 

@@ -9,16 +9,18 @@ import time
 from concurrent.futures import Future
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gunicorn.workers.gthread import ThreadWorker
 
 from jan_api.errors import GatewayError
-from jan_api.gateway.state import Gateway
 from jan_api.server.banner import print_banner
 from jan_api.server.client_socket import PATIENCE_SECONDS, ClientSocket
 from jan_api.server.crew import Crew
 from jan_api.server.memory import Heap
+
+if TYPE_CHECKING:
+    from jan_api.gateway.state import Gateway
 
 # The part of gunicorn's grace period that is kept for ending streams and stopping children.
 CLEAN_UP_SECONDS = 5
@@ -33,7 +35,7 @@ _SHORTEST_DRAIN_SECONDS = 0.2
 class Worker(ThreadWorker):  # type: ignore[misc]
     alive: bool
     nr_conns: int
-    gateway: Gateway | None = None
+    gateway: "Gateway | None" = None
     _stop_began: float | None = None
 
     def init_process(self) -> None:
@@ -140,7 +142,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
             self._drain(self.gateway, time.monotonic() - self._stop_began)
         super().wait_for_and_dispatch_events(timeout if self._stop_began is None else min(timeout, 0.05))
 
-    def _drain(self, gateway: Gateway, elapsed: float) -> None:
+    def _drain(self, gateway: "Gateway", elapsed: float) -> None:
         if elapsed < _SHORTEST_DRAIN_SECONDS:
             return
         grace = self.cfg.graceful_timeout

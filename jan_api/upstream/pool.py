@@ -1,4 +1,7 @@
-"""Connections to one upstream server, set up as requests would: its proxies and its CA bundle."""
+"""Connections to one upstream server, set up as requests would: its proxies and its CA bundle.
+
+requests itself takes 4 MB, so it is imported only for an upstream that is remote or uses TLS.
+"""
 
 import ipaddress
 import os
@@ -8,7 +11,6 @@ from collections import deque
 from functools import cached_property
 from urllib.parse import urlsplit
 
-import requests.utils
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
@@ -25,9 +27,7 @@ class Pool:
         url = urlsplit(base_url)
         self._is_tls = url.scheme == "https"
         self._host, self._port = url.hostname or "", url.port or (443 if self._is_tls else 80)
-        proxies = {} if _is_nearby(self._host) else requests.utils.get_environ_proxies(base_url)
-        proxy = requests.utils.select_proxy(base_url, proxies)
-        self._proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
+        proxy = self._proxy = None if _is_nearby(self._host) else _find_proxy(base_url)
         self._before = f"http://{url.netloc}{url.path}" if proxy and not self._is_tls else url.path
         self._after = f"?{url.query}" if url.query else ""
         self.headers = {"host": url.netloc} | (self._proxy_headers() if proxy and not self._is_tls else {})
@@ -77,18 +77,27 @@ class Pool:
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
+        from requests.utils import DEFAULT_CA_BUNDLE_PATH
+
         bundle = (
-            os.environ.get("REQUESTS_CA_BUNDLE")
-            or os.environ.get("CURL_CA_BUNDLE")
-            or requests.utils.DEFAULT_CA_BUNDLE_PATH
+            os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE") or DEFAULT_CA_BUNDLE_PATH
         )
         context = urllib3.util.create_urllib3_context()
         context.load_verify_locations(*((None, bundle) if os.path.isdir(bundle) else (bundle, None)))
         return context
 
     def _proxy_headers(self) -> dict[str, str]:
-        user, password = requests.utils.get_auth_from_url(self._proxy or "")
+        from requests.utils import get_auth_from_url
+
+        user, password = get_auth_from_url(self._proxy or "")
         return urllib3.make_headers(proxy_basic_auth=f"{user}:{password}") if user else {}
+
+
+def _find_proxy(url: str) -> str | None:
+    from requests.utils import get_environ_proxies, select_proxy
+
+    proxy = select_proxy(url, get_environ_proxies(url))
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
 def _is_nearby(host: str) -> bool:

@@ -4,9 +4,10 @@ import atexit
 
 from flask import Flask
 
+from jan_api.access.servable import load_servable
 from jan_api.config.source import ConfigSource
 from jan_api.gateway.last_good import LastGood
-from jan_api.gateway.state import Gateway, load_servable
+from jan_api.gateway.state import Gateway
 from jan_api.log import log_to_stderr
 from jan_api.web import anthropic, docs, models, openai, operator, probes, responses
 from jan_api.web.guards import guard
