@@ -84,7 +84,7 @@ def _connect(
     if not entry["context_window"]:
         click.echo(
             f"The context window of {model} is unknown, so the agent will guess when to compact. "
-            "Set `context_window` in the config's [models] table.",
+            'Set `context_window` under [models."ID"], for the model that answers and not an alias or group.',
             err=True,
         )
     chosen = {tier: tiers[tier] or model for tier in ("opus", "sonnet", "haiku")}
@@ -94,7 +94,7 @@ def _connect(
 
 def _first_model(gateway: "RunningGateway", key: str) -> str:
     entries = gateway.ask("GET", "/models", key=key)["data"]
-    models: list[str] = [entry["id"] for entry in entries if not entry["embedding"]]
+    models: list[str] = [entry["id"] for entry in entries if not (entry["embedding"] or entry["empty"])]
     if not models:
         raise click.ClickException("The gateway lists no chat model. Run `jan-api check` to see why.")
     if len(models) > 1:
@@ -103,7 +103,10 @@ def _first_model(gateway: "RunningGateway", key: str) -> str:
 
 
 def _describe(gateway: "RunningGateway", key: str, model: str) -> Any:
-    return gateway.ask("GET", f"/models/{quote(model, safe='', errors='replace')}", key=key)
+    entry = gateway.ask("GET", f"/models/{quote(model, safe='', errors='replace')}", key=key)
+    if entry["empty"]:
+        raise click.ClickException(f"No member of `{model}` names a model. Run `jan-api check` to see why.")
+    return entry
 
 
 def _bypass_proxy(url: str) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -25,6 +26,15 @@ _DEFAULT_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(("stop", "stop_sequences"), ((str, list), "a list of strings")),
     "reasoning_effort": ((str,), "a string in quotes"),
 }
+
+
+def is_glob(alias: str) -> bool:
+    return any(mark in alias for mark in "*?[")
+
+
+def linked_names(config: Config) -> set[str]:
+    """The names that an alias or a group leads to."""
+    return {*config.aliases.values(), *(it for group in config.groups.values() for it in group.members)}
 
 
 def tidy(config: Config, folder: Path) -> Config:
@@ -99,7 +109,7 @@ def _model_problems(name: str, config: Config) -> Iterator[str]:
 
 def _is_also_an_id(alias: str, config: Config) -> bool:
     """As where `qwen` leads to a group of `laptop/qwen` and `desktop/qwen`."""
-    linked = [*config.aliases.values(), *(it for group in config.groups.values() for it in group.members)]
+    linked = linked_names(config)
     is_listed = any(alias in provider.models for provider in config.providers.values())
     return is_listed or any(it.partition("/")[2] == alias for it in linked if not it.startswith(GROUP_PREFIX))
 
@@ -143,5 +153,27 @@ def _name_problems(config: Config) -> Iterator[str]:
         while frontier:
             reached |= frontier
             frontier = {onward for step in frontier for onward in links.get(step, ())} - reached
-        if name in reached:
+        if name in reached or (name in config.aliases and _globs_lead_back(name, config)):
             yield f"{key}: `{name}` leads back to itself; point it at a model"
+
+
+def _globs_lead_back(alias: str, config: Config) -> bool:
+    """Follows an alias as a request would, for as long as no step can be a model."""
+    path = [alias]
+    while True:
+        target = config.aliases[path[-1]]
+        if target in config.aliases:
+            matches = [target]
+        elif _may_be_a_model(target, config):
+            return False
+        else:
+            matches = [it for it in config.aliases if is_glob(it) and fnmatchcase(target, it)]
+        if not (onward := [it for it in matches if it not in path]):
+            return alias in matches
+        path.append(onward[0])
+
+
+def _may_be_a_model(name: str, config: Config) -> bool:
+    """Jan's folder, --model and a local server can supply any name that has no wildcard."""
+    is_listed = any(name in provider.models for provider in config.providers.values())
+    return is_listed or name.partition("/")[0] in config.providers or not re.search(r"[*?]", name)

@@ -4,7 +4,7 @@ import difflib
 import heapq
 from collections.abc import Callable, Mapping
 
-from jan_api.config.rules import GROUP_PREFIX
+from jan_api.config.rules import GROUP_PREFIX, linked_names
 from jan_api.config.schema import Config
 from jan_api.conversation import Json
 from jan_api.errors import GatewayError
@@ -39,7 +39,7 @@ class Catalog:
         unlisted = {name: self._lists[name] for name, it in config.providers.items() if not it.models}
         local = [name for name, it in self.upstreams.items() if it.kind in LOCAL_KINDS]
         self._local = [unlisted[name] for name in local if name in unlisted]
-        linked = {*config.aliases.values(), *(it for group in config.groups.values() for it in group.members)}
+        linked = linked_names(config)
         # An alias or group that names one of these providers needs its list, to know its first model.
         self._linked = [found for name, found in unlisted.items() if name in linked]
         self._watched = dict.fromkeys(unlisted.values(), _STALE_SECONDS)

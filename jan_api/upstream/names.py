@@ -7,7 +7,7 @@ from typing import Protocol
 
 from msgspec.structs import asdict, replace
 
-from jan_api.config.rules import GROUP_PREFIX
+from jan_api.config.rules import GROUP_PREFIX, is_glob
 from jan_api.config.schema import Config, Model
 from jan_api.upstream.discovery import Limits
 from jan_api.upstream.provider import Upstream
@@ -39,7 +39,7 @@ class Names:
         self._config = config
         self._upstreams = upstreams
         self._found = found
-        self._globs = [pattern for pattern in config.aliases if any(mark in pattern for mark in "*?[")]
+        self._globs = list(filter(is_glob, config.aliases))
         self._routes: dict[str, Route] = {}
         # Bare id to the name of its provider, or to None for a managed engine.
         self._owners: dict[str, str | None] = {}

@@ -50,6 +50,8 @@ class ListedModel(Struct, frozen=True):
     context_window: int | None
     max_output_tokens: int | None
     is_embedding: bool
+    # A group, or an alias of one, none of whose members names a model just now.
+    is_empty: bool
 
     @classmethod
     def of(cls, name: str, route: Route) -> "ListedModel":
@@ -58,4 +60,5 @@ class ListedModel(Struct, frozen=True):
         outputs = [target.max_output_tokens for target in route.targets if target.max_output_tokens]
         owned_by = "group" if route.group else route.targets[0].owned_by
         is_embedding = any(target.is_embedding for target in route.targets)
-        return cls(name, owned_by, min(windows, default=None), min(outputs, default=None), is_embedding)
+        window, output = min(windows, default=None), min(outputs, default=None)
+        return cls(name, owned_by, window, output, is_embedding, is_empty=not route.targets)

@@ -48,6 +48,7 @@ def _write(model: ListedModel) -> Json:
         "created_at": "1970-01-01T00:00:01Z",
         "lifecycle": "active",
         "embedding": model.is_embedding,
+        "empty": model.is_empty,
         "context_window": model.context_window,
         "max_output_tokens": model.max_output_tokens,
         "max_input_tokens": model.context_window,

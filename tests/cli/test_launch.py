@@ -41,7 +41,8 @@ def gateway(start_module_upstream, start_module_gateway):
         + upstream.provider(api_key="${PROVIDER}", headers={"x-signature": "v1 ${SIGNATURE}"})
         + table("models.big", context_window=1_000_000, max_output_tokens=64_000)
         + table("models.small", context_window=32_768)
-        + table("aliases", quick="small"),
+        + table("groups.hollow", members=["gone"])
+        + table("aliases", quick="small", vain="group/hollow"),
         env=SECRETS,
     )
 
@@ -169,6 +170,9 @@ def test_the_exit_code_is_the_agents(gateway, installed):
     [
         (["claude"], 0, "Using big."),
         (["claude", "--model", "unmeasured"], 0, "Set `context_window`"),
+        (["claude", "--model", "unmeasured"], 0, "for the model that answers"),
+        (["claude", "--model", "group/hollow"], 1, "No member of `group/hollow`"),
+        (["claude", "--haiku", "vain"], 1, "No member of `vain`"),
         (["claude", "--model", "smal"], 1, "Nearest: small"),
         (["claude", "--haiku", "smal"], 1, "Nearest: small"),
         (["codex", "--opus", "big"], 2, "are for claude"),

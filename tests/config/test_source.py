@@ -89,6 +89,8 @@ def test_a_variable_is_needed_only_by_commands_that_use_it(load, monkeypatch):
         (PROVIDER + 'models = "one"', "providers.up.models: expected a list"),
         (PROVIDER + 'headers = { X = "a\\nb" }', "providers.up.headers.X: a header is one line"),
         ('[aliases]\na = "b"\nb = "a"', "aliases.a: `a` leads back to itself"),
+        ('[aliases]\n"a-*" = "a-big-*"', 'aliases."a-*": `a-*` leads back to itself'),
+        ('[aliases]\n"a*" = "b-*"\n"b*" = "a-*"', 'aliases."b*": `b*` leads back to itself'),
         ('[aliases]\na = "group/g"\n[groups.g]\nmembers = ["a"]', "groups.g.members: `group/g` leads back"),
         ('[aliases]\na = "group/codr"\n[groups.coder]\nmembers = ["m"]', "did you mean `group/coder`?"),
         ("[groups.g]\nmembers = []", "groups.g.members: expected a list"),
@@ -111,6 +113,19 @@ def test_a_problem_names_the_file_the_key_and_the_fix(load, tmp_path, text, prob
     assert any(
         line.startswith(f"{tmp_path}/config.toml: ") and problem in line for line in raised.value.problems
     )
+
+
+@pytest.mark.parametrize(
+    "aliases",
+    [
+        '"*" = "qwen"',
+        '"gpt-*" = "qwen3"\n"qwen*" = "gpt-oss"',
+        '"*" = "up/odd*"',
+        '"a*" = "a-*"\n"*" = "qwen"',
+    ],
+)
+def test_globs_may_match_their_targets_if_a_model_can_end_the_circle(load, aliases):
+    assert load(f"{PROVIDER}[aliases]\n{aliases}").aliases
 
 
 def test_a_table_may_share_its_name_with_an_alias_of_that_model(load):
