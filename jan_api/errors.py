@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal
 
+# The status of a call whose client left, as in nginx's log. No client ever sees it.
+CLIENT_LEFT = 499
+
 
 class GatewayError(Exception):
     """`message` tells the client what to do. `reason` is for the log, so it holds no prompt or key."""

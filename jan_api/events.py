@@ -5,13 +5,15 @@ or it raises. Streams move in batches, one for each read from the upstream. An e
 nothing has happened for a while, and whoever holds the client may want to send a keep-alive.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import Literal
+from collections.abc import Generator, Iterable, Iterator
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from jan_api.conversation import Json, Reasoning, Text, ToolCall
+
+T = TypeVar("T")
 
 TICK_SECONDS = 5.0
 
@@ -99,3 +101,13 @@ def collect(events: Iterable[Event]) -> Reply:
         elif isinstance(event, Finish):
             return Reply(blocks, event)
     raise ValueError("The events end without a Finish.")
+
+
+def run_to_end(waiting: Generator[object, None, T]) -> T:
+    """What a generator returns, for a caller that has no use for its ticks."""
+    try:
+        while True:
+            next(waiting)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import re
+import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -56,6 +57,11 @@ class DamagedKeyFile(ConfigError):
     """The file could be opened, but no release would have written it."""
 
 
+def new_key() -> str:
+    """telemetry/row.py knows this form, to keep it out of the log."""
+    return f"jan-{secrets.token_hex(24)}"
+
+
 def digest(key: str) -> str:
     # Keys are long and random, so a slow hash would add nothing but cost to each request.
     return hashlib.sha256(key.encode()).hexdigest()
@@ -73,14 +79,6 @@ class KeyFile:
         self.path = data_dir / "keys.json"
         # Outlives a deleted key file, so that losing the keys does not open the gateway.
         self.marker = data_dir / "keys.required"
-
-    def stamp(self) -> tuple[int, ...] | None:
-        """Changes whenever the file, its owner or its mode does. None if it cannot be seen."""
-        try:
-            status = self.path.stat()
-        except OSError:
-            return None
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def is_set_up(self) -> bool:
         for path in (self.path, self.marker):

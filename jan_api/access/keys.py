@@ -11,9 +11,10 @@ from msgspec import Struct
 
 from jan_api.access.key_file import DamagedKeyFile, KeyFile, StoredKey, digest
 from jan_api.config.schema import Server
+from jan_api.config.stamps import Stamp, stamp_of
 from jan_api.errors import ConfigError, GatewayError
 
-_log = logging.getLogger("jan_api")
+log = logging.getLogger("jan_api")
 _NO_KEY_LEFT = "No key is left, so every call is refused; set `server.api_key` or run `jan-api keys add NAME`"
 
 
@@ -85,13 +86,13 @@ class Keyring:
             self._built_in = {digest(key): OPERATOR, digest(agent_key(key)): _LAUNCHED_AGENT} if key else {}
             self.required |= bool(key)
             self._file = KeyFile(server.data_dir)
-            self._load(self._file.stamp())
+            self._load(stamp_of(self._file.path))
             if had_key and not (key or self._clients):
-                _log.warning("%s.", _NO_KEY_LEFT)
+                log.warning("%s.", _NO_KEY_LEFT)
 
     def refresh(self) -> None:
         with self._lock:
-            stamp = self._file.stamp()
+            stamp = stamp_of(self._file.path)
             if stamp is None or stamp != self._stamp:
                 self._load(stamp)
 
@@ -112,8 +113,8 @@ class Keyring:
         message = f"{problem}. {advice}."
         raise GatewayError(401, message, code="invalid_api_key", reason=problem, should_retry=False)
 
-    def _load(self, stamp: tuple[int, ...] | None) -> None:
-        self._stamp: tuple[int, ...] | None = stamp
+    def _load(self, stamp: Stamp) -> None:
+        self._stamp: Stamp = stamp
         problem = None
         try:
             self._clients = {key.sha256: _caller_of(key) for key in self._file.read()}
@@ -134,5 +135,5 @@ class Keyring:
                 f"To do without client keys, delete {self._file.marker.name} beside it and restart."
             )
         if problem and problem != self.problem:
-            _log.warning("%s", problem)
+            log.warning("%s", problem)
         self.problem = problem

@@ -20,7 +20,7 @@ from jan_api.access import quota
 from jan_api.access.keys import Caller
 from jan_api.errors import GatewayError
 
-_log = logging.getLogger("jan_api")
+log = logging.getLogger("jan_api")
 _TIMEOUT_SECONDS = 1
 # After a failure, calls are refused for this long without waiting for Redis again.
 _PAUSE_SECONDS = 1
@@ -205,12 +205,12 @@ class RedisCounts:
         except redis.RedisError as error:
             if not self.problem:
                 self.problem = f"Redis (server.redis_url) failed, so keys with limits are refused: {error}"
-                _log.warning("%s", self.problem)
+                log.warning("%s", self.problem)
             self._paused_until = time.monotonic() + _PAUSE_SECONDS
             raise _unavailable() from None
         if self.problem:
             self.problem, self._paused_until = None, 0.0
-            _log.info("Redis is back, and keys with limits are served again.")
+            log.info("Redis is back, and keys with limits are served again.")
         return result
 
 

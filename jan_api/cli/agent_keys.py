@@ -4,7 +4,7 @@ import os
 
 import click
 
-from jan_api.access.keys import agent_key
+from jan_api.access.keys import ANONYMOUS, agent_key
 from jan_api.cli.agents import KEY_VARIABLE
 from jan_api.cli.running import RunningGateway
 from jan_api.config.schema import Config
@@ -40,7 +40,7 @@ def _check_rights(gateway: RunningGateway, key: str) -> None:
         raise click.ClickException(f"{KEY_VARIABLE} holds characters that no key has. {_FIX}")
     caller = gateway.ask("GET", "/key", key=key)
     # Everyone is an admin of a gateway without keys, which has no tools to approve.
-    if caller["tools"] or (caller["admin"] and caller["name"] != "anonymous"):
+    if caller["tools"] or (caller["admin"] and caller["name"] != ANONYMOUS.name):
         raise click.ClickException(
             f"The key `{caller['name']}` may run or approve server-side tools, so no agent gets it. {_FIX}"
         )

@@ -5,10 +5,10 @@ from typing import Any
 from urllib.parse import quote
 
 import click
-import msgspec
 
 from jan_api.cli.address_options import at_address, host_option, port_option
 from jan_api.cli.options import config_option
+from jan_api.cli.tables import print_json
 from jan_api.config.source import ConfigSource
 from jan_api.telemetry.text import printable
 
@@ -44,7 +44,10 @@ def command(
     else:
         answer = gateway.ask("GET", "/approvals", key=gateway.admin_key())["approvals"]
         text = _listing(answer)
-    click.echo(msgspec.json.format(msgspec.json.encode(answer)) if as_json else text)
+    if as_json:
+        print_json(answer)
+    else:
+        click.echo(text)
 
 
 def _listing(waiting: list[dict[str, Any]]) -> str:

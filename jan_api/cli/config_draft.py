@@ -1,12 +1,12 @@
 """The text of a first config: what this machine has is written out, and the rest is shown in comments."""
 
 import os
-import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
+from jan_api.access.key_file import new_key
 from jan_api.cli.discovery import find_running_servers
 from jan_api.cli.first_run import STARTER_MODEL, has_starter, has_usable_model
 from jan_api.cli.model_option import holds_gguf_models
@@ -72,7 +72,7 @@ def _add_server(draft: Draft) -> None:
         "[server]",
         f'host = "{server.host}"  # "0.0.0.0" serves other machines too',
         f"port = {server.port}",
-        f'api_key = "jan-{secrets.token_hex(24)}"  # the operator\'s key: may do everything',
+        f'api_key = "{new_key()}"  # the operator\'s key: may do everything',
         f"data_dir = {_quoted(server.data_dir.absolute())}  # client keys and the usage log",
     ]
     if jan_folder := find_jan_folder(None):

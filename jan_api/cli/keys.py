@@ -1,16 +1,14 @@
 """`jan-api keys`: add, list and revoke client keys. A running gateway notices the change by itself."""
 
 import re
-import secrets
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import click
-import msgspec
 
-from jan_api.access.key_file import KeyFile, StoredKey, check_name, digest
+from jan_api.access.key_file import KeyFile, StoredKey, check_name, digest, new_key
 from jan_api.cli.options import config_option
-from jan_api.cli.tables import print_table
+from jan_api.cli.tables import print_json, print_table
 from jan_api.config.source import ConfigSource
 from jan_api.config.tables import suggest
 
@@ -91,7 +89,7 @@ def command(context: click.Context, source: ConfigSource) -> None:
 def add(source: ConfigSource, name: str, **grants: Any) -> None:
     """Make a key and print it, once."""
     file = _key_file(source)
-    secret = f"jan-{secrets.token_hex(24)}"
+    secret = new_key()
     with file.edit() as keys:
         if taken := _find(keys, name):
             raise click.ClickException(
@@ -130,7 +128,7 @@ def list_keys(source: ConfigSource, as_json: bool) -> None:
     if as_json:
         fields = [field for field in StoredKey.__struct_fields__ if field != "sha256"]
         listing = [{field: getattr(key, field) for field in fields} for key in keys]
-        click.echo(msgspec.json.format(msgspec.json.encode(listing)))
+        print_json(listing)
     elif keys:
         headings = ("Name", "Models", "RPM", "Tokens/day", "At once", "Rights", "Expires (UTC)")
         print_table(headings, [_row(key) for key in keys])

@@ -1,11 +1,10 @@
 """`jan-api models`."""
 
 import click
-import msgspec
 
 from jan_api.cli.address_options import at_address, host_option, port_option
 from jan_api.cli.options import config_option
-from jan_api.cli.tables import print_table
+from jan_api.cli.tables import print_json, print_table
 from jan_api.config.source import ConfigSource
 
 
@@ -21,7 +20,7 @@ def command(source: ConfigSource, host: str | None, port: int | None, as_json: b
     gateway = RunningGateway(at_address(source, host, port))
     models = gateway.ask("GET", "/models", key=gateway.admin_key())["data"]
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(models)))
+        print_json(models)
     elif models:
         rows = ((model["id"], model["owned_by"], _tokens(model.get("context_window"))) for model in models)
         print_table(("Model", "Served by", "Context"), rows)

@@ -5,11 +5,10 @@ from datetime import timedelta
 from typing import Any
 
 import click
-import msgspec
 
 from jan_api.cli.address_options import at_address, host_option, port_option
 from jan_api.cli.options import config_option
-from jan_api.cli.tables import count, print_table
+from jan_api.cli.tables import count, print_json, print_table
 from jan_api.config.source import ConfigSource
 from jan_api.telemetry.text import printable
 
@@ -28,7 +27,7 @@ def command(source: ConfigSource, host: str | None, port: int | None, as_json: b
     gateway = RunningGateway(at_address(source, host, port))
     status = gateway.ask("GET", "/status/data?range=24h", key=gateway.admin_key())
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(status)))
+        print_json(status)
         return
     for line in _summary(gateway.url, status):
         click.echo(printable(line))

@@ -1,7 +1,10 @@
-"""Prints tables. Cells are plain text, whoever chose it."""
+"""Prints tables and JSON. Cells are plain text, whoever chose it."""
 
 import sys
 from collections.abc import Iterable, Sequence
+
+import click
+import msgspec
 
 from jan_api.telemetry.text import printable
 
@@ -27,6 +30,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_json(value: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(value)))
 
 
 def count(number: int, noun: str) -> str:

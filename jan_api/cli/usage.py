@@ -12,6 +12,7 @@ import click
 import msgspec
 
 from jan_api.cli.options import config_option
+from jan_api.cli.tables import print_json
 from jan_api.config.source import ConfigSource
 from jan_api.telemetry.text import printable
 from jan_api.telemetry.usage_file import KEPT_DAYS, open_for_reading, usage_path
@@ -86,7 +87,7 @@ def _figures(totals: Totals) -> dict[str, object]:
 def _print_json(found: Report, since: datetime, by: Grouping) -> None:
     rows = [{by: group.name, **_figures(group)} for group in found.groups]
     whole = {"since": since, "by": by, "rows": rows, "total": _figures(found.total)}
-    click.echo(msgspec.json.format(msgspec.json.encode(whole)))
+    print_json(whole)
 
 
 def _print_csv(found: Report, by: Grouping) -> None:

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Literal
 
-from jan_api.conversation import Content, Json, Media, Opaque, OutputFormat, Text, Tool
+from jan_api.conversation import Content, Json, Media, Opaque, OutputFormat, Text, Tool, ToolChoice
 from jan_api.errors import FieldError
 from jan_api.wire import Fields, read_value, take, take_each
 
 MAX_TOOLS_BYTES = 4 * 2**20
+OPENAI_CHOICES = {"auto": ToolChoice("auto"), "none": ToolChoice("none"), "required": ToolChoice("required")}
 SAMPLING = {
     "temperature": float,
     "top_p": float,

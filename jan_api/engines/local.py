@@ -18,8 +18,6 @@ from jan_api.engines.survey import Survey
 from jan_api.errors import UpstreamError
 from jan_api.events import TICK_SECONDS
 
-__all__ = ["Endpoint", "LocalEngines", "LocalModel"]
-
 log = logging.getLogger("jan_api")
 
 _RESCAN_SECONDS = 2.0

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from jan_api.config.stamps import Stamp, stamp_of
 from jan_api.engines.plan import EngineKind, ModelSpec
 
 _MAX_DEPTH = 5
@@ -15,7 +16,7 @@ class Survey:
     def __init__(self) -> None:
         self.models: dict[str, ModelSpec] = {}
         self.problems: list[tuple[EngineKind, str]] = []
-        self._stamps: dict[Path, tuple[int, int] | None] = {}
+        self._stamps: dict[Path, Stamp] = {}
 
     def add(self, model: ModelSpec) -> None:
         try:
@@ -30,14 +31,14 @@ class Survey:
 
     def watch(self, path: Path) -> bool:
         """Notes that the result depends on `path`, and says whether it exists."""
-        stamp = self._stamps[path] = _stamp(path)
+        stamp = self._stamps[path] = stamp_of(path)
         return stamp is not None
 
     def watches_anything(self) -> bool:
         return bool(self._stamps)
 
     def is_stale(self) -> bool:
-        return any(_stamp(path) != stamp for path, stamp in self._stamps.items())
+        return any(stamp_of(path) != stamp for path, stamp in self._stamps.items())
 
     def walk(self, root: Path, kind: EngineKind) -> Iterator[tuple[Path, list[str], list[str]]]:
         """Like os.walk: sorted, without hidden names, and through links, each folder once."""
@@ -61,11 +62,3 @@ class Survey:
 
 def _visible(names: list[str]) -> list[str]:
     return sorted(name for name in names if not name.startswith("."))
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return None
-    return status.st_mtime_ns, status.st_size

@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from jan_api.call import Call
 from jan_api.config.schema import Provider
-from jan_api.engines.local import Endpoint, LocalEngines
+from jan_api.engines.local import LocalEngines
+from jan_api.engines.plan import Endpoint
 from jan_api.errors import UpstreamError
 from jan_api.upstream.failover import Flow
 from jan_api.upstream.provider import Upstream

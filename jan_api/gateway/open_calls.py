@@ -5,14 +5,14 @@ import socket
 import threading
 
 from jan_api.call import Call
-from jan_api.errors import GatewayError
+from jan_api.errors import CLIENT_LEFT, GatewayError
 
 # Linux reports a closed peer even behind unread data, such as TLS's goodbye.
 _GONE = select.POLLHUP | select.POLLERR | getattr(select, "POLLRDHUP", 0)
 
 
 def client_left() -> GatewayError:
-    return GatewayError(499, "The client left before the answer was complete.", reason="client left")
+    return GatewayError(CLIENT_LEFT, "The client left before the answer was complete.", reason="client left")
 
 
 class OpenCalls:

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from jan_api.gateway.run_folder import is_running
+
 _PATIENCE_SECONDS = 2
 
 log = logging.getLogger("jan_api")
@@ -43,13 +45,11 @@ class Peers:
     def _others(self) -> list[Path]:
         others = []
         for path in sorted(self._path.parent.glob("worker-*.sock")):
-            try:
-                os.kill(int(path.stem.removeprefix("worker-")), 0)
-            except OSError:
+            if is_running(int(path.stem.removeprefix("worker-"))):
+                others.append(path)
+            else:
                 # It was killed, and had no chance to tidy up.
                 path.unlink(missing_ok=True)
-            else:
-                others.append(path)
         return [path for path in others if path != self._path]
 
     def _serve(self, listener: socket.socket) -> None:

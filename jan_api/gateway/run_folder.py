@@ -24,7 +24,7 @@ def run_folder(owner: int) -> Path:
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
         raise ConfigError(f"{parent}: must be a folder that only you can open; remove it, or set TMPDIR")
     for leftover in parent.iterdir():
-        if leftover.name.isdigit() and not _is_running(int(leftover.name)):
+        if leftover.name.isdigit() and not is_running(int(leftover.name)):
             shutil.rmtree(leftover, ignore_errors=True)
     folder = parent / str(owner)
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -36,7 +36,7 @@ def keep_from_ageing(folder: Path) -> None:
     fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
 
 
-def _is_running(pid: int) -> bool:
+def is_running(pid: int) -> bool:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, 0)
         return True

@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -13,6 +12,7 @@ from jan_api.access.servable import check_exposure, load_servable
 from jan_api.access.trust import Trust
 from jan_api.config.schema import Config
 from jan_api.config.source import ConfigSource
+from jan_api.config.stamps import stamp_of
 from jan_api.engines.local import LocalEngines
 from jan_api.errors import ConfigError
 from jan_api.gateway.last_good import LastGood
@@ -35,7 +35,7 @@ class Gateway:
     def __init__(self, source: ConfigSource, last_good: LastGood) -> None:
         self._source = source
         self._last_good = last_good
-        self._stamp = self._seen = _stamp(source.path)
+        self._stamp = self._seen = stamp_of(source.path)
         self.config_problems: tuple[str, ...] = ()
         self.config, key_required = last_good.load()
         try:
@@ -89,7 +89,7 @@ class Gateway:
     def _watch_files(self) -> None:
         self.keyring.refresh()
         # An editor may save in several writes, so a version has to stay for one round.
-        previous, self._seen = self._seen, _stamp(self._source.path)
+        previous, self._seen = self._seen, stamp_of(self._source.path)
         if self._seen == previous != self._stamp:
             self._stamp = self._seen
             self._reload()
@@ -131,11 +131,3 @@ class Gateway:
 
     def _remember(self) -> None:
         self._last_good.save(self.config, key_required=self.keyring.required)
-
-
-def _stamp(path: Path) -> tuple[int, ...] | None:
-    try:
-        found = path.stat()
-    except OSError:
-        return None
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

@@ -5,9 +5,9 @@ import re
 from msgspec import Struct
 
 from jan_api.call import Call, ToolRun
+from jan_api.errors import CLIENT_LEFT
 from jan_api.telemetry.text import printable
 
-CLIENT_LEFT = 499
 NAME_LIMIT = 200
 _FAILURE_LIMIT = 600
 # Counts come from upstreams. An absurd one must not overflow a sum and spoil every later report.

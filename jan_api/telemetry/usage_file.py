@@ -4,7 +4,8 @@ import contextlib
 import sqlite3
 from pathlib import Path
 
-from jan_api.telemetry.row import CLIENT_LEFT, Row
+from jan_api.errors import CLIENT_LEFT
+from jan_api.telemetry.row import Row
 
 VERSION = 1
 KEPT_DAYS = 90

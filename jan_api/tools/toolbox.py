@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from jan_api.config.schema import Tools, ToolServer
+from jan_api.config.stamps import Stamp, stamp_of
 from jan_api.conversation import Json, Tool
 from jan_api.tools.approvals import Approvals
 from jan_api.tools.json_file import UnreadableFile
@@ -37,7 +38,8 @@ class Toolbox:
         self._retired: list[Session] = []
         self._file_servers: dict[str, ToolServer] = {}
         self._file_problems: dict[str, str] = {}
-        self._file_version: object = None
+        # Empty until the file has been looked for.
+        self._file_stamp: Stamp = ()
         self._offer: tuple[Tools, dict[str, tuple[Tool, ...]], Offer] = (tools, {}, Offer())
         self._watcher: threading.Thread | None = None
         self._closed = threading.Event()
@@ -48,7 +50,7 @@ class Toolbox:
         """Unchanged servers stay connected, and calls that are running finish."""
         with self._lock:
             if tools.mcp_config != self.policy.mcp_config:
-                self._file_servers, self._file_problems, self._file_version = {}, {}, None
+                self._file_servers, self._file_problems, self._file_stamp = {}, {}, ()
             self.policy = tools
             self._read_file()
             self._update_sessions()
@@ -113,9 +115,9 @@ class Toolbox:
     def _read_file(self) -> bool:
         """Whether it changed. While it cannot be read, its last good version stays in force."""
         path = self.policy.mcp_config
-        if path is None or (version := _version(path)) == self._file_version:
+        if path is None or (stamp := stamp_of(path)) == self._file_stamp:
             return False
-        self._file_version = version
+        self._file_stamp = stamp
         try:
             self._file_servers, self._file_problems = read_mcp_config(path)
         except UnreadableFile as error:
@@ -141,11 +143,3 @@ class Toolbox:
             if sessions.get(name) is not session:
                 session.retire()
                 self._retired.append(session)
-
-
-def _version(path: Path) -> object:
-    try:
-        stat = path.stat()
-    except OSError as error:
-        return error.errno
-    return stat.st_ino, stat.st_ctime_ns, stat.st_mtime_ns, stat.st_size

@@ -9,6 +9,7 @@ import msgspec
 
 from jan_api.call import Call
 from jan_api.errors import UpstreamError
+from jan_api.events import run_to_end
 from jan_api.upstream.failures import classify
 from jan_api.upstream.provider import Upstream
 from jan_api.upstream.transport import Transfer
@@ -21,7 +22,7 @@ _PATIENCE_WHEN_DOWN_SECONDS = 0.1
 _MLX_DEFAULT_MODEL = "default_model"
 
 
-class Limits(msgspec.Struct, frozen=True):
+class TokenLimits(msgspec.Struct, frozen=True):
     context_window: int | None = None
     max_output_tokens: int | None = None
 
@@ -30,7 +31,7 @@ class Discovery:
     """The last good list outlives an outage, so that a known model fails over instead of vanishing."""
 
     def __init__(self, upstream: Upstream, on_change: Callable[[], None]) -> None:
-        self.models: dict[str, Limits] = {}
+        self.models: dict[str, TokenLimits] = {}
         self.failure: UpstreamError | None = None
         self.has_tried = False
         self._upstream = upstream
@@ -65,18 +66,17 @@ class Discovery:
             self.has_tried = True
             self._idle.set()
 
-    def _fetch(self) -> dict[str, Limits]:
+    def _fetch(self) -> dict[str, TokenLimits]:
         upstream = self._upstream
         path = "/models?limit=1000" if upstream.kind == "anthropic" else "/models"
         for key in upstream.keys:
             with Transfer(upstream.pool, Call("GET", path), _FETCH_SECONDS) as transfer:
-                for _ in transfer.send("GET", path, upstream.headers(key, upstream.dialect), None):
-                    pass
-                body = _run(transfer.read_all(_MAX_LIST_BYTES))
+                run_to_end(transfer.send("GET", path, upstream.headers(key, upstream.dialect), None))
+                body = run_to_end(transfer.read_all(_MAX_LIST_BYTES))
             if transfer.status == 200:
                 # mlx_lm.server sends an empty body when it has no Hub cache.
                 return (
-                    {_MLX_DEFAULT_MODEL: Limits()}
+                    {_MLX_DEFAULT_MODEL: TokenLimits()}
                     if upstream.kind == "mlx" and not body
                     else read_models(body, "models/" if upstream.kind == "gemini" else "")
                 )
@@ -86,15 +86,7 @@ class Discovery:
         raise failure
 
 
-def _run(waiting: Any) -> bytes:
-    try:
-        while True:
-            next(waiting)
-    except StopIteration as stop:
-        return bytes(stop.value)
-
-
-def read_models(body: bytes, prefix: str) -> dict[str, Limits]:
+def read_models(body: bytes, prefix: str) -> dict[str, TokenLimits]:
     try:
         listing = msgspec.json.decode(body)
         entries = listing if type(listing) is list else listing["data"] or []
@@ -103,7 +95,7 @@ def read_models(body: bytes, prefix: str) -> dict[str, Limits]:
         raise UpstreamError("down", "sent a list of models that is not in the API's format") from None
 
 
-def _read_limits(entry: dict[str, Any]) -> Limits:
+def _read_limits(entry: dict[str, Any]) -> TokenLimits:
     """Each server has its own names for these."""
     for nested in ("top_provider", "meta"):
         entry = entry | entry[nested] if type(entry.get(nested)) is dict else entry
@@ -111,7 +103,7 @@ def _read_limits(entry: dict[str, Any]) -> Limits:
     def first(*names: str) -> int | None:
         return next((entry[name] for name in names if type(entry.get(name)) is int and entry[name] > 0), None)
 
-    return Limits(
+    return TokenLimits(
         first(
             "n_ctx",
             "context_window",

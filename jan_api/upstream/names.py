@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from jan_api.config.rules import GROUP_PREFIX, is_glob
 from jan_api.config.schema import Config, Model
-from jan_api.upstream.discovery import Limits
+from jan_api.upstream.discovery import TokenLimits
 from jan_api.upstream.provider import Upstream
 from jan_api.upstream.targets import ListedModel, Route, Target
 
@@ -32,7 +32,7 @@ class Names:
         self,
         config: Config,
         upstreams: dict[str, Upstream],
-        found: dict[str, dict[str, Limits]],
+        found: dict[str, dict[str, TokenLimits]],
         engine_models: Mapping[str, EngineModel],
     ) -> None:
         self.engine_models = engine_models
@@ -147,7 +147,7 @@ class Names:
         settings = self._settings(name, *([model] if is_owner or model not in self._owners else []))
         limits = self._found[provider].get(model)
         is_known = limits or model in upstream.provider.models or name in self._config.models
-        limits = limits or Limits()
+        limits = limits or TokenLimits()
         return Target(
             name=name,
             model=model,

@@ -9,6 +9,7 @@ from werkzeug.exceptions import NotFound
 from jan_api.errors import FieldError, GatewayError
 from jan_api.gateway import report
 from jan_api.web.body import read_json
+from jan_api.web.rendering import json_response
 from jan_api.web.visit import Visit, current_visit
 
 blueprint = Blueprint("operator", __name__)
@@ -47,12 +48,12 @@ def asset(name: str) -> Response:
 
 @blueprint.get("/status/data")
 def data() -> Response:
-    return _json(report.status_data(_admin_visit().gateway, request.args.get("range", "24h")))
+    return json_response(report.status_data(_admin_visit().gateway, request.args.get("range", "24h")))
 
 
 @blueprint.get("/approvals")
 def approvals() -> Response:
-    return _json({"approvals": report.pending_approvals(_admin_visit().gateway)})
+    return json_response({"approvals": report.pending_approvals(_admin_visit().gateway)})
 
 
 @blueprint.post("/approvals/<id>")
@@ -63,7 +64,7 @@ def settle(id: str) -> Response:
     except msgspec.DecodeError:
         raise FieldError("allow", "must be true or false") from None
     visit.gateway.workers.settle(id, allow, None if visit.caller.is_operator else visit.caller.name)
-    return _json({"id": id, "allowed": allow})
+    return json_response({"id": id, "allowed": allow})
 
 
 @blueprint.after_request
@@ -80,7 +81,3 @@ def _admin_visit() -> Visit:
     if not visit.caller.admin:
         raise GatewayError(403, "This needs the operator's key, or one made with `jan-api keys add --admin`.")
     return visit
-
-
-def _json(value: object) -> Response:
-    return Response(msgspec.json.encode(value), mimetype="application/json")

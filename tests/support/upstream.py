@@ -158,7 +158,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not finished or reply.framing == "close":
             self.close_connection = True
 
-    do_GET = do_DELETE = do_POST
+    do_GET = do_POST
 
     def _play(self, reply):
         if not self._take(reply.delay, reply):

@@ -30,7 +30,6 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "user",
 }
-_TOOL_CHOICES = {"auto": ToolChoice("auto"), "none": ToolChoice("none"), "required": ToolChoice("required")}
 _CHAT_ONLY = ("logprobs", "logit_bias", "audio", "functions", "grammar", "json_schema")
 
 
@@ -134,7 +133,7 @@ def _read_tool_choice(body: Json, prompt: Prompt) -> None:
     choice = body.get("tool_choice")
     if type(choice) is not dict:
         prompt.tool_choice = take_choice(
-            body, "tool_choice", _TOOL_CHOICES | {"any": ToolChoice("required")}, None
+            body, "tool_choice", reading.OPENAI_CHOICES | {"any": ToolChoice("required")}, None
         )
     elif choice.get("type", "function") == "function":
         prompt.tool_choice = take_object(body, "tool_choice", _read_named_choice)

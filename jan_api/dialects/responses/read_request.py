@@ -28,7 +28,6 @@ _ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "developer",
 }
-_TOOL_CHOICES = {"auto": ToolChoice("auto"), "none": ToolChoice("none"), "required": ToolChoice("required")}
 _STATELESS = "is not supported, because this gateway stores nothing; send the whole conversation in `input`"
 _REFUSED = {
     "previous_response_id": _STATELESS,
@@ -66,7 +65,7 @@ def read_request(fields: Fields) -> Prompt:
     if type(body.get("tool_choice")) is dict:
         take_object(body, "tool_choice", lambda choice: _read_tool_choice(choice, prompt))
     else:
-        prompt.tool_choice = take_choice(body, "tool_choice", _TOOL_CHOICES, None)
+        prompt.tool_choice = take_choice(body, "tool_choice", reading.OPENAI_CHOICES, None)
     return prompt
 
 
@@ -156,7 +155,7 @@ def _read_tool_choice(choice: Json, prompt: Prompt) -> None:
     elif kind == "allowed_tools":
         allowed = set(take_each(choice, "tools", _chosen_name))
         prompt.tools = tuple(tool for tool in prompt.tools if tool.name in allowed)
-        prompt.tool_choice = take_choice(choice, "mode", _TOOL_CHOICES, None)
+        prompt.tool_choice = take_choice(choice, "mode", reading.OPENAI_CHOICES, None)
     else:
         raise FieldError("type", "names a hosted tool, which this gateway cannot run")
 
