@@ -55,9 +55,8 @@ def too_deep() -> GatewayError:
 
 
 def read_fields(body: bytes) -> Fields:
+    """A value is checked for UTF-8 when it is read. One that is only passed on needs `check_text`."""
     try:
-        # Raw values are not checked for UTF-8 by the decoder.
-        body.decode()
         return decode(_FIELDS, body.removeprefix(codecs.BOM_UTF8))
     except msgspec.ValidationError:
         raise GatewayError(400, "The request body must be a JSON object.") from None
@@ -74,6 +73,16 @@ def read_value(name: str, raw: Raw | bytes) -> Any:
         return _decode_any(raw)
     except msgspec.DecodeError:
         raise FieldError(name[:80], "holds a number that is out of range") from None
+    except UnicodeError:
+        raise FieldError(name[:80], "is not UTF-8 text") from None
+
+
+def check_text(fields: Fields) -> None:
+    for name, raw in fields.items():
+        try:
+            str(raw, "utf-8")
+        except UnicodeError:
+            raise FieldError(name[:80], "is not UTF-8 text") from None
 
 
 def read_values(fields: Fields, *names: str) -> Json:

@@ -1,5 +1,8 @@
 """One call to a model: routed, failed over, and its answer relayed or translated."""
 
+# Or the annotations of the inner functions would be built anew for each request.
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import TypeVar
 

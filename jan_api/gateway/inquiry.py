@@ -5,7 +5,7 @@ from msgspec import Struct
 from jan_api.conversation import DialectName, Prompt
 from jan_api.errors import FieldError
 from jan_api.gateway.dialects import CLIENT_DIALECTS
-from jan_api.wire import Fields, read_values, take
+from jan_api.wire import Fields, check_text, read_values, take
 
 MAX_MODEL_NAME = 512
 # For the routes that carry no conversation: their required fields, and the bytes that each may start with.
@@ -40,6 +40,7 @@ def read_inquiry(dialect: DialectName, path: str, fields: Fields, headers: dict[
         )
     if not model:
         raise missing_model()
+    check_text(fields)
     for name, (openers, expected) in _PLAIN_FIELDS[path].items():
         if name not in fields or memoryview(fields[name])[0] not in openers:
             raise FieldError(name, f"is required, and must be {expected}")

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 CLEAN_UP_SECONDS = 5
 _LAST_WRITES_SECONDS = 2
 _TRIM_SECONDS = 2.0
+_OBJECTS_PER_COLLECTION = 5000
 # A busy client's next request is served by the same thread, which saves two hand-overs.
 _NEXT_REQUEST_SECONDS = 0.05
 # Time for the master to close its copy of the listening socket.
@@ -40,6 +41,8 @@ class Worker(ThreadWorker):  # type: ignore[misc]
 
     def init_process(self) -> None:
         self._heap, self._next_trim = Heap(), 0.0
+        # Each request reads some twenty settings, which would otherwise go through `__getattr__`.
+        vars(self.cfg).update({name: setting.get() for name, setting in self.cfg.settings.items()})
         super().init_process()
 
     def notify(self) -> None:
@@ -68,6 +71,8 @@ class Worker(ThreadWorker):  # type: ignore[misc]
             self.tpool.run(partial(print_banner, gateway, self.sockets[0].getsockname()))
         # What start-up built stays for good, and need not be scanned by every collection.
         gc.freeze()
+        # One agent request makes more objects than the default allows, and frees them all itself.
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         try:
             super().run()
         finally:
@@ -153,7 +158,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
             call.cancel(GatewayError(502, "The gateway shut down before the answer was complete; try again."))
         self.alive = False
         # gunicorn now waits for the open connections, and would start its grace period afresh.
-        self.cfg.set("graceful_timeout", _LAST_WRITES_SECONDS)
+        vars(self.cfg)["graceful_timeout"] = _LAST_WRITES_SECONDS
         self._close_listeners()
 
     def _close_listeners(self) -> None:

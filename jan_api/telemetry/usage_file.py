@@ -74,6 +74,8 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
             db.execute("PRAGMA journal_mode = WAL")
             db.executescript(_SCHEMA)
         db.execute("PRAGMA synchronous = NORMAL")
+        # Appending touches few pages, so the default 2 MB would hold little but old rows.
+        db.execute("PRAGMA cache_size = -256")
         on_error.pop_all()
         return db
 

@@ -76,4 +76,4 @@ def _route(visit: Visit, inquiry: Inquiry) -> Route:
 def _whole(visit: Visit, body: bytes, content_type: str) -> Response:
     visit.release()
     visit.name_model()
-    return Response(body, content_type=content_type)
+    return Response(body, content_type=content_type, direct_passthrough=True)

@@ -1,5 +1,8 @@
 """One HTTP request as the views see it, and the WSGI layer that opens and closes it."""
 
+# Or the annotations of the inner functions would be built anew for each request.
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import quote

@@ -111,3 +111,13 @@ def test_a_body_that_does_not_arrive_whole_is_refused(world, rest):
         client.sendall(b"POST /chat/completions HTTP/1.1\r\nHost: localhost\r\nx-api-key: k\r\n" + rest)
         client.shutdown(socket.SHUT_WR)
         assert client.makefile("rb").readline().split()[1] == b"400"
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("field", [b"tools", b"novel"])
+def test_text_that_is_not_utf8_is_refused_even_in_a_field_that_is_only_passed_on(world, route, field):
+    reply = world[0].post(route, data=GOOD[:-1] + b', "input": "a", "%b": [{"name": "caf\xe9"}]}' % field)
+    assert (reply.status_code, reply.json()["error"]["message"]) == (
+        400,
+        f"`{field.decode()}` is not UTF-8 text.",
+    )
