@@ -1,6 +1,5 @@
 """One request, from its arrival until it is recorded."""
 
-import random
 import threading
 import time
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from msgspec import Struct
 
 from jan_api.errors import GatewayError
 from jan_api.events import Usage
+from jan_api.wire import new_id
 
 
 class ToolRun(Struct):
@@ -24,7 +24,7 @@ class Call:
     """Written by the request's own thread. Other threads may read it, and may `cancel` it."""
 
     def __init__(self, method: str, route: str) -> None:
-        self.id = f"req_{random.getrandbits(96):024x}"
+        self.id = new_id("req_")
         self.method = method
         # The route's rule, such as /chat/completions; empty for an unknown path.
         self.route = route

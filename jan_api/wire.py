@@ -71,10 +71,9 @@ def read_fields(body: bytes) -> Fields:
 def read_value(name: str, raw: Raw | bytes) -> Any:
     try:
         return _decode_any(raw)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, UnicodeError):
+        check_text({name: Raw(raw)})
         raise FieldError(name[:80], "holds a number that is out of range") from None
-    except UnicodeError:
-        raise FieldError(name[:80], "is not UTF-8 text") from None
 
 
 def check_text(fields: Fields) -> None:

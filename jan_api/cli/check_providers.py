@@ -4,6 +4,7 @@ import contextlib
 from typing import Any, NamedTuple
 
 import requests
+from msgspec.structs import replace
 from urllib3.exceptions import LocationParseError
 
 from jan_api.cli.findings import AGENT_CONTEXT, Finding, judge_chat_model
@@ -42,7 +43,9 @@ class _Answer(NamedTuple):
 class ProviderCheck:
     def __init__(self, name: str, provider: Provider) -> None:
         self._name = name
-        self._provider = provider
+        # A query, such as Azure's api-version, goes after the route. It may hold a key, so it is not shown.
+        base_url, _, self._query = provider.base_url.partition("?")
+        self._provider = replace(provider, base_url=base_url)
         self._kind = kind_of(provider)
         self._dialect = dialect_of(provider)
         self._keys: list[str | None] = [*provider.api_keys] or [None]
@@ -151,6 +154,7 @@ class ProviderCheck:
         reply = requests.request(
             "GET" if body is None else "POST",
             url,
+            params=self._query,
             json=body,
             headers=request_headers(self._provider, key, self._dialect),
             # Else a netrc entry would replace the key.

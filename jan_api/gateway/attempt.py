@@ -10,7 +10,7 @@ from jan_api.conversation import DialectName, Prompt
 from jan_api.errors import ContextOverflow, UpstreamError
 from jan_api.gateway.dialects import UPSTREAM_DIALECTS
 from jan_api.gateway.inquiry import Inquiry
-from jan_api.gateway.llama_gaps import SERVER_HEADER, falls_into_a_gap
+from jan_api.gateway.llama_gaps import falls_into_a_gap
 from jan_api.gateway.outgoing import Outgoing, write_conversation, write_plain
 from jan_api.quirks import Quirks
 from jan_api.upstream.failover import Flow
@@ -83,7 +83,6 @@ class Attempt:
         upstream = self._upstream
 
         def read_unless_ignored(accepted: Accepted) -> Flow[T]:
-            upstream.is_llama_server = accepted.transfer.headers.get("server") == SERVER_HEADER
             if upstream.is_llama_server and falls_into_a_gap(prompt):
                 raise _PartlyIgnored
             return read(accepted)
@@ -188,6 +187,7 @@ class Attempt:
                 headers["anthropic-beta"] = ",".join(dict.fromkeys((betas, headers["anthropic-beta"])))
         self._call.attempts += 1
         yield from transfer.send("POST", path, headers, body)
+        self._upstream.recognise(transfer.headers)
         if transfer.status != 200:
             transfer.allow(10)
             said = self._upstream.redact((yield from transfer.read_all(_MAX_ERROR_BYTES)))

@@ -16,15 +16,6 @@ log = logging.getLogger("jan_api")
 HOLD_SECONDS = 200.0
 
 
-def run_to_end(flow: Flow[bytes]) -> bytes:
-    try:
-        while True:
-            next(flow)
-    except StopIteration as stop:
-        whole: bytes = stop.value
-        return whole
-
-
 def explain(error: Exception) -> GatewayError:
     if isinstance(error, GatewayError):
         error.let_go_of_frames()

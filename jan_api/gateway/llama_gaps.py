@@ -2,8 +2,6 @@
 
 from jan_api.conversation import Block, Media, Prompt, Text, ToolResult
 
-SERVER_HEADER = "llama.cpp"
-
 
 def falls_into_a_gap(prompt: Prompt) -> bool:
     if prompt.output_format or any(tool.hosted for tool in prompt.tools):

@@ -42,7 +42,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
     def init_process(self) -> None:
         self._heap, self._next_trim = Heap(), 0.0
         # Each request reads some twenty settings, which would otherwise go through `__getattr__`.
-        vars(self.cfg).update({name: setting.get() for name, setting in self.cfg.settings.items()})
+        self.cfg.__dict__.update({name: setting.get() for name, setting in self.cfg.settings.items()})
         super().init_process()
 
     def notify(self) -> None:
@@ -158,7 +158,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
             call.cancel(GatewayError(502, "The gateway shut down before the answer was complete; try again."))
         self.alive = False
         # gunicorn now waits for the open connections, and would start its grace period afresh.
-        vars(self.cfg)["graceful_timeout"] = _LAST_WRITES_SECONDS
+        self.cfg.__dict__["graceful_timeout"] = _LAST_WRITES_SECONDS
         self._close_listeners()
 
     def _close_listeners(self) -> None:

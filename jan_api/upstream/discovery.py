@@ -73,6 +73,7 @@ class Discovery:
             with Transfer(upstream.pool, Call("GET", path), _FETCH_SECONDS) as transfer:
                 run_to_end(transfer.send("GET", path, upstream.headers(key, upstream.dialect), None))
                 body = run_to_end(transfer.read_all(_MAX_LIST_BYTES))
+            upstream.recognise(transfer.headers)
             if transfer.status == 200:
                 # mlx_lm.server sends an empty body when it has no Hub cache.
                 return (

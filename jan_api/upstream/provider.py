@@ -55,6 +55,13 @@ class Upstream:
             self._headers[key, dialect] = request_headers(self.provider, key, dialect)
         return self._headers[key, dialect]
 
+    def recognise(self, headers: dict[str, str]) -> None:
+        """A llama-server that the config does not name as one would ignore parts of a request in silence."""
+        if not self.is_llama_server and headers.get("server") == "llama.cpp":
+            self.is_llama_server = True
+            if self.kind == "generic":
+                self.quirks = replace(self.quirks, schemas="llama.cpp", named_tool_choice=False)
+
     def redact(self, text: bytes) -> bytes:
         """Some servers quote the request's credentials in their errors."""
         for secret in (*self.provider.api_keys, *self.provider.headers.values()):

@@ -1,6 +1,7 @@
 """The checks that every request passes before its view runs, in order."""
 
 from flask import Response, request
+from werkzeug.exceptions import NotFound
 
 from jan_api.access.keys import ANONYMOUS
 from jan_api.config.address import is_loopback
@@ -36,7 +37,7 @@ def guard() -> Response | None:
     if endpoint not in _KEYLESS:
         _check_key(visit)
     if "/configs" in visit.path:
-        raise GatewayError(404, "There is no such route; GET / lists them.")
+        raise NotFound
     return None
 
 

@@ -5,8 +5,9 @@ from flask import Response
 from jan_api.access.other_models import remove_other_models
 from jan_api.conversation import DialectName
 from jan_api.errors import GatewayError
+from jan_api.events import run_to_end
 from jan_api.gateway.counting import COUNT_TOKENS, count_tokens
-from jan_api.gateway.delivery import Delivery, run_to_end
+from jan_api.gateway.delivery import Delivery
 from jan_api.gateway.exchange import Exchange
 from jan_api.gateway.inquiry import Inquiry, missing_model, read_inquiry
 from jan_api.gateway.orchestration import orchestrate, prepare, runs_tools

@@ -1,8 +1,10 @@
 """A llama-server whose provider names no `kind`: its own /messages route, and pooled connections."""
 
+import json
+
 from tests.real.test_agents import KEYED, copy_the_note, copying, turns
 from tests.support import kit
-from tests.support.answers import Answer
+from tests.support.answers import Answer, Use
 from tests.support.gateway import HI
 from tests.support.tables import table
 
@@ -49,3 +51,12 @@ def test_what_its_own_messages_route_would_ignore_is_translated(start_llama, sta
     pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
     reply = ask(messages=[{"role": "user", "content": [pdf]}])
     assert (reply.status_code, "cannot read the document" in reply.text) == (400, True)
+
+
+def test_a_free_form_argument_is_not_limited_to_an_empty_object(start_llama, start_gateway):
+    llama = start_llama(kit.puppet(Answer(calls=[Use("save", {"data": {"any": 1}})])))
+    gateway = start_gateway(table("providers.box", base_url=llama.url))
+    schema = {"type": "object", "properties": {"data": {"type": "object"}}}
+    tools = [{"type": "function", "function": {"name": "save", "parameters": schema}}]
+    [call] = gateway.chat("box", tools=tools, max_tokens=50).json()["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"data": {"any": 1}}

@@ -135,7 +135,7 @@ def test_copied_snippets_run(page, start_gateway, upstream, home):
         press(page, client)
         page.locator("#copy").click()
         snippet = page.evaluate("() => navigator.clipboard.readText()")
-        result = home.run([program, "-c", snippet], env={"JAN_API_KEY": gateway.key})
+        result = home.run([program, "-c", snippet], env={"JAN_API_CLIENT_KEY": gateway.key})
         assert GREETING in result.stdout, result.stderr
     expect(page.locator("#requests .note").filter(has_text=model)).to_have_count(3)
 

@@ -5,13 +5,13 @@ import { byId, html, set, show } from "./dom.js";
 // Model ids come from upstreams, and a snippet gets pasted into a shell.
 const shell = (text) => (/^[\w./:@-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
 const quoted = JSON.stringify;
-const shellKey = (hasKey) => (hasKey ? '"$JAN_API_KEY"' : "unused");
-const pythonKey = (hasKey) => (hasKey ? 'os.environ["JAN_API_KEY"]' : '"unused"');
+const shellKey = (hasKey) => (hasKey ? '"$JAN_API_CLIENT_KEY"' : "unused");
+const pythonKey = (hasKey) => (hasKey ? 'os.environ["JAN_API_CLIENT_KEY"]' : '"unused"');
 const HELLO = '[{"role": "user", "content": "Hello"}]';
 
 export const SNIPPETS = {
   curl: ({ url, model, hasKey }) => `curl ${shell(`${url}/chat/completions`)} \\
-  ${hasKey ? '-H "Authorization: Bearer $JAN_API_KEY" ' : ""}-H "Content-Type: application/json" \\
+  ${hasKey ? '-H "Authorization: Bearer $JAN_API_CLIENT_KEY" ' : ""}-H "Content-Type: application/json" \\
   -d ${shell(`{"model": ${quoted(model)}, "messages": ${HELLO}}`)}`,
 
   "OpenAI SDK": ({ url, model, hasKey }) => `${hasKey ? "import os\n" : ""}from openai import OpenAI
@@ -39,14 +39,14 @@ jan-api launch codex --model ${shell(model)}
 
 # From any other:
 codex --model ${shell(model)} -c model_provider=jan ${context ? `-c model_context_window=${context} ` : ""}\\
-  -c ${shell(`model_providers.jan={name="jan-api", base_url=${quoted(url)}, wire_api="responses"${hasKey ? ', env_key="JAN_API_KEY"' : ""}}`)}`,
+  -c ${shell(`model_providers.jan={name="jan-api", base_url=${quoted(url)}, wire_api="responses"${hasKey ? ', env_key="JAN_API_CLIENT_KEY"' : ""}}`)}`,
 
   pi: ({ url, model, context, hasKey }) => `# On the gateway's own machine:
 jan-api launch pi --model ${shell(model)}
 
 # From any other, put this in ~/.pi/agent/models.json and run pi --provider jan:
 {"providers": {"jan": {"baseUrl": ${quoted(url)}, "api": "openai-completions",
-  "apiKey": "${hasKey ? "JAN_API_KEY" : "unused"}", "models": [${quoted({ id: model, contextWindow: context ?? undefined })}]}}}`,
+  "apiKey": "${hasKey ? "JAN_API_CLIENT_KEY" : "unused"}", "models": [${quoted({ id: model, contextWindow: context ?? undefined })}]}}}`,
 };
 
 export function showSnippet(status, client) {
