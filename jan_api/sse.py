@@ -41,8 +41,6 @@ class Framer:
 
 def data_of(frame: bytes) -> bytes:
     """Empty for a comment, or any other frame with no data."""
-    if frame[:6] == b"data: " and 10 not in frame:
-        return frame[6:]
     name, _, rest = frame.partition(b"\n")
     if name[:6] == b"event:" and rest[:6] == b"data: " and 10 not in rest:
         return rest[6:]

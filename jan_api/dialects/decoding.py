@@ -45,7 +45,9 @@ class Decoder(Generic[T]):
     def feed(self, frames: list[bytes]) -> None:
         decode_frame, read = self.shape.decode, self.read
         for frame in frames:
-            if self.is_done or not (data := data_of(frame)):
+            # The first case is nearly every chat frame, and worth saving a call for.
+            data = frame[6:] if frame[:6] == b"data: " and 10 not in frame else data_of(frame)
+            if self.is_done or not data:
                 continue
             try:
                 parsed = decode_frame(data)

@@ -34,11 +34,11 @@ class Sequencer:
         self._events = events
         self._queue: deque[Part] = deque()
         # The kind of text that can go straight out, if any.
-        self._live: type | None = None
+        self.live: type | None = None
         self._blanks: list[tuple[type, str]] = []
 
     def text(self, kind: type[Text] | type[Reasoning], piece: str) -> None:
-        if self._live is kind:
+        if self.live is kind:
             self._events.append(Delta(piece))
             if kind is Reasoning:
                 self._queue[0].pieces.append(piece)
@@ -60,7 +60,7 @@ class Sequencer:
             last = self.open(Reasoning(issuer=seal.issuer, signature=seal.signature))
         last.seal = seal
         self.sealed.append(replace(seal, text="".join(last.pieces)))
-        self._live = None
+        self.live = None
 
     def open(self, block: Output) -> Part:
         queue = self._queue
@@ -71,7 +71,7 @@ class Sequencer:
             self._begin(part)
         while len(queue) > 1 and queue[0].can_end():
             self._end_first()
-        self._live = type(block) if len(queue) == 1 and not isinstance(block, ToolCall) else None
+        self.live = type(block) if len(queue) == 1 and not isinstance(block, ToolCall) else None
         return part
 
     def write(self, part: Part, piece: str) -> None:

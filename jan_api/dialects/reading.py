@@ -21,6 +21,13 @@ SAMPLING = {
 }
 
 
+class _ToolsJson(bytes):
+    """As a cache key: comparing tens of kilobytes is far quicker than hashing them."""
+
+    def __hash__(self) -> int:
+        return len(self)
+
+
 def read_body(fields: Fields) -> Json:
     """Everything but the tools, which `read_tools` reads once for a whole conversation."""
     return {name: read_value(name, raw) for name, raw in fields.items() if name != "tools"}
@@ -31,7 +38,7 @@ def read_tools(fields: Fields, read: Callable[[Json], list[Tool]]) -> tuple[Tool
         return ()
     if len(fields["tools"]) > MAX_TOOLS_BYTES:
         raise FieldError("tools", f"is over {MAX_TOOLS_BYTES >> 20} MB; offer fewer tools")
-    return _read_tools(bytes(fields["tools"]), read)
+    return _read_tools(_ToolsJson(fields["tools"]), read)
 
 
 @lru_cache(maxsize=16)

@@ -61,14 +61,14 @@ class Attempt:
             if upstream.dialect == "anthropic":
                 message = f"This model's API has no {self._inquiry.path}; use a model that has."
                 raise UpstreamError("unfit", message, status=400)
-            return (yield from self._ask(None, "chat", read, relays))
+            return self._ask(None, "chat", read, relays)
         is_open = upstream.dialect == "auto" and self._inquiry.dialect == "messages"
         has_messages = upstream.routes.get("/messages") if is_open else upstream.dialect == "anthropic"
         if is_open and upstream.is_llama_server and falls_into_a_gap(prompt):
             has_messages = False
         if has_messages is None:
-            return (yield from self._try_native(prompt, read, relays))
-        return (yield from self._ask(prompt, "messages" if has_messages else "chat", read, relays))
+            return self._try_native(prompt, read, relays)
+        return self._ask(prompt, "messages" if has_messages else "chat", read, relays)
 
     def count_tokens(self, prompt: Prompt, seconds: float) -> Generator[None, None, bytes]:
         outgoing = self._write(prompt, "messages", self._quirks("messages"), {})

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # The part of gunicorn's grace period that is kept for ending streams and stopping children.
 CLEAN_UP_SECONDS = 5
 _LAST_WRITES_SECONDS = 2
-_TRIM_SECONDS = 2.0
+_TRIM_SECONDS = 5.0
 _OBJECTS_PER_COLLECTION = 5000
 # A busy client's next request is served by the same thread, which saves two hand-overs.
 _NEXT_REQUEST_SECONDS = 0.05

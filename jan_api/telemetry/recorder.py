@@ -28,9 +28,10 @@ class Recorder:
         self.usage_path = usage_path(data_dir)
         self.counts = SharedCounts(run_dir)
         self._writer = UsageWriter(self.usage_path)
+        # A write to SQLite delays the request that it meets, so those are as rare as their promises allow.
         self._lines = Backlog("The request log", write_lines, delay=0.1)
-        self._rows = Backlog(f"The usage log {self.usage_path}", self._writer.write, delay=0.3)
-        self._uncounted = Backlog(f"The metrics file in {run_dir}", self.counts.add, delay=0.5)
+        self._rows = Backlog(f"The usage log {self.usage_path}", self._writer.write, delay=0.7)
+        self._uncounted = Backlog(f"The metrics file in {run_dir}", self.counts.add, delay=2)
 
     def record(self, call: Call) -> None:
         if call.route == _POLLED_ROUTE and call.status == 200:

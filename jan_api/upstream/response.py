@@ -48,6 +48,14 @@ class Unchunker:
         self._in_trailer = False
 
     def feed(self, data: bytes) -> bytes:
+        if not (self._left or self._partial_line or self._in_trailer):
+            # A live stream sends one whole chunk at a time.
+            line, _, rest = data.partition(b"\r\n")
+            if len(rest) > 2 and line == b"%x" % (len(rest) - 2):
+                return rest[:-2]
+        return self._feed_any(data)
+
+    def _feed_any(self, data: bytes) -> bytes:
         if self._partial_line:
             data, self._partial_line = self._partial_line + data, b""
         pieces = []

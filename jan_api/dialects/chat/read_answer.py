@@ -8,6 +8,7 @@ from jan_api.dialects.chat.think_tags import ThinkTags
 from jan_api.dialects.decoding import CallIds, malformed
 from jan_api.dialects.ordering import Part
 from jan_api.dialects.translating import EventReader
+from jan_api.events import Delta
 from jan_api.wire import encode
 
 
@@ -20,6 +21,8 @@ class ChatReader(EventReader):
         self._parts: dict[Slot, Part] = {}
         self._tags = ThinkTags()
         self._details: list[Json] = []
+        # Most chunks only add to a text that is under way, and take a short cut.
+        self._is_mid_text = False
 
     def read(self, chunk: Chunk, data: bytes) -> None:
         choice = chunk.choices[0] if chunk.choices else None
@@ -29,8 +32,19 @@ class ChatReader(EventReader):
             chunk.raise_if_failed(data)
         if choice is None:
             return
-        if said := choice.delta or choice.message:
-            self._read_said(said, whole=choice.delta is None)
+        said = choice.delta or choice.message
+        if (
+            said
+            and self._is_mid_text
+            and type(text := said.content) is str
+            and text
+            and said == Said(content=text)
+        ):
+            self.note_output(text)
+            self.items.append(Delta(text))
+        elif said:
+            self._read_said(said, choice.delta is None)
+            self._is_mid_text = self._tags.is_over and not self._details and self.blocks.live is Text
         if choice.finish_reason:
             self.has_output = self.is_complete = True
             self.reason = STOP_REASONS.get(choice.finish_reason, "end")
