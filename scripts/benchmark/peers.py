@@ -13,7 +13,8 @@ from .report import Finding, at_least, at_most, figure, print_findings, print_ta
 from .rig import OURS, Contender, Rig
 from .workloads import PACED_STREAMS, Workload
 
-_ROUNDS = 4
+# Many short turns, because the speed of a shared machine changes within seconds.
+_ROUNDS = 16
 _CLIENTS = 16
 # Requests. Node's compiler takes over 4,000 to settle, and by then it has halved Portkey's cost.
 _FIRST_WARM_UP = 6000
@@ -86,7 +87,7 @@ async def _compare(
             await load.one_at_a_time(contender.address, make, length, into)
 
     # Paced streams have a length of their own; they start within half a second of each other.
-    rounds, length = (max(1, round(seconds / 4)), 0.5) if workload.pace else (_ROUNDS, seconds / _ROUNDS)
+    rounds, length = (max(1, round(seconds / 2)), 0.5) if workload.pace else (_ROUNDS, seconds / _ROUNDS)
     direct = Sample()
     results = {contender.name: Result(direct=direct) for contender in contenders}
     for contender in contenders:
