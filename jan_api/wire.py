@@ -19,7 +19,6 @@ Fields = dict[str, Raw]
 encode = msgspec.json.Encoder().encode
 _decode_any = msgspec.json.Decoder().decode
 _FIELDS = msgspec.json.Decoder(Fields)
-_OBJECT = msgspec.json.Decoder(dict[str, Raw])
 _REQUIRED: Any = object()
 _TYPE_NAMES = {
     str: "a string",
@@ -90,7 +89,7 @@ def read_values(fields: Fields, *names: str) -> Json:
 
 def is_json_object(text: str) -> bool:
     try:
-        _OBJECT.decode(text)
+        _FIELDS.decode(text)
     except (msgspec.DecodeError, RecursionError):
         return False
     return True

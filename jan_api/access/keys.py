@@ -4,7 +4,7 @@ import hmac
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 
 from msgspec import Struct
@@ -29,6 +29,11 @@ class Caller(Struct, frozen=True, kw_only=True):
     tokens_per_day: int | None = None
     concurrency: int | None = None
     expires_at: float | None = None
+
+    @property
+    def model_filter(self) -> Callable[[str], bool] | None:
+        """None for a key that may use every model."""
+        return self.may_use if self.models else None
 
     def may_use(self, name: str) -> bool:
         # An id such as `model[1m]` does not match itself as a glob.

@@ -71,7 +71,7 @@ def _route(visit: Visit, inquiry: Inquiry) -> Route:
     if not inquiry.model:
         raise missing_model()
     visit.call.model_asked = inquiry.model
-    return visit.gateway.catalog.resolve(inquiry.model, visit.caller.may_use if visit.caller.models else None)
+    return visit.gateway.catalog.resolve(inquiry.model, visit.caller.model_filter)
 
 
 def _whole(visit: Visit, body: bytes, content_type: str) -> Response:

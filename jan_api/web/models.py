@@ -14,7 +14,7 @@ blueprint = Blueprint("models", __name__)
 @blueprint.get("/models")
 def list_models() -> Response:
     visit = current_visit()
-    models = visit.gateway.catalog.listing(visit.caller.may_use if visit.caller.models else None, fresh=True)
+    models = visit.gateway.catalog.listing(visit.caller.model_filter, fresh=True)
     ends = {"first_id": models[0].id if models else None, "last_id": models[-1].id if models else None}
     return json_response(
         {"object": "list", "data": [_write(model) for model in models], "has_more": False, **ends}
@@ -26,7 +26,7 @@ def get_model(name: str) -> Response:
     visit, name = current_visit(), name[:MAX_MODEL_NAME]
     catalog = visit.gateway.catalog
     catalog.listing(fresh=True)
-    route = catalog.resolve(name, visit.caller.may_use if visit.caller.models else None)
+    route = catalog.resolve(name, visit.caller.model_filter)
     return json_response(_write(ListedModel.of(name, route)))
 
 
