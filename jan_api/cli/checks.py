@@ -1,6 +1,5 @@
 """What `jan-api check` looks at: providers, engines and MCP servers, and the names that lead to them."""
 
-import contextlib
 import difflib
 import logging
 import subprocess
@@ -30,20 +29,29 @@ from jan_api.http_client import HttpClient
 from jan_api.routing.catalog import Catalog
 from jan_api.routing.facts import Target
 from jan_api.routing.kept_ids import KeptIds
+from jan_api.routing.names import Server
 from jan_api.tools.toolbox import Toolbox
+from jan_api.upstream.discovery import survey
 from jan_api.upstream.profiles import deployment_of
 from jan_api.upstream.provider import Upstream
 from jan_api.upstream.refusals import classify
+from jan_api.upstream.templates import NO_TOOLS, read_template
 
 # Coding agents fill half of this with their instructions and tools before the first question.
 _AGENT_CONTEXT = 32_768
 _NO_MODELS = "there are none; add a provider or an engine, or start `jan-api serve` with --model"
 _TIMEOUT_SECONDS = 10
 _ROUTE_ENDINGS = ("/chat/completions", "/completions", "/messages", "/responses", "/models")
-_NO_TOOLS = "its chat template has no tool support, so agents get no tool calls; use another model"
+_NO_TOOLS = "its chat template has no tool support, so requests with tools are refused; use another model"
 _LARGER_MODEL = f"use a model with {_AGENT_CONTEXT:,} or more"
-# The engines whose lists tell the window that a model runs with, and how it is changed.
+_OLLAMA_CUTS = (
+    "Ollama is called on /v1, where it cuts a long prompt without a word; "
+    "remove `dialect`, and let any proxy in front of it pass /api"
+)
+# The engines that tell the window that a model runs with, and how it is changed.
 _LARGER_WINDOWS = {
+    "llama.cpp": f"start llama-server with --ctx-size {_AGENT_CONTEXT}, if the model allows it",
+    "ollama": _LARGER_MODEL,
     "vllm": f"start vLLM with --max-model-len {_AGENT_CONTEXT}, if the model allows it",
     "sglang": f"start SGLang with --context-length {_AGENT_CONTEXT}, if the model allows it",
     "lmstudio": f"load it in LM Studio with a context length of {_AGENT_CONTEXT}, if the model allows it",
@@ -67,7 +75,9 @@ def check_config(config: Config) -> list[Finding]:
     logging.getLogger("jan_api").addHandler(logging.NullHandler())
     models = {name: _foreseen(spec) for name, spec in inventory.models.items()}
     catalog = Catalog(config, lambda: models, kept_ids=KeptIds(config.server.data_dir, saves=False))
-    providers = {name: _ProviderCheck(upstream) for name, upstream in catalog.upstreams.items()}
+    providers = {
+        name: _ProviderCheck(upstream, config.models) for name, upstream in catalog.upstreams.items()
+    }
     with (
         tempfile.TemporaryDirectory() as scratch,
         closing(Toolbox(config.tools, Path(scratch))) as toolbox,
@@ -135,7 +145,8 @@ class _ProviderCheck:
     on a thread of the pool.
     """
 
-    def __init__(self, upstream: Upstream) -> None:
+    def __init__(self, upstream: Upstream, settings: Mapping[str, Model]) -> None:
+        self._settings = settings
         self._upstream = upstream
         self._name, self._models = upstream.name, upstream.provider.models
         self._kind, self._keys = upstream.kind, upstream.keys
@@ -171,8 +182,8 @@ class _ProviderCheck:
             return [self._check_azure()]
         if ids is None:
             return [self._without_list(answers[0].status)]
-        judged = self._llama_model(ids)
-        ignores_ids = (judged or self._kind in ("llama.cpp", "mlx")) and not answers[0].is_of_router
+        server = Server(self._upstream, survey(self._upstream), ())
+        ignores_ids = server.kind in ("llama.cpp", "mlx") and not answers[0].is_of_router
         if not ignores_ids:
             self._ids = ids
         unlisted = list(filter(None, map(self.doubt, self._models)))
@@ -181,7 +192,7 @@ class _ProviderCheck:
         else:
             served = count(len(self._models or ids), "model")
             finding = Finding("provider", self._name, "ok", f"{served} at {self._base}")
-        return [finding, *judged]
+        return [finding, *self._judge_models(server)]
 
     def _check_azure(self) -> Finding:
         """Its list is a catalogue of what could be deployed, so no name can be compared with it."""
@@ -243,17 +254,27 @@ class _ProviderCheck:
         answer = self._ask("/models", key, base=base)
         return answer.refuses_key or answer.model_ids is not None
 
-    def _llama_model(self, ids: list[str]) -> list[Finding]:
-        """A llama-server with one model tells its context and what its template can do."""
-        if self._kind not in ("llama.cpp", "generic") or len(ids) != 1:
-            return []
-        with contextlib.suppress(LookupError, TypeError):
-            props = self._ask("/props", self._keys[0], base=self._base.removesuffix("/v1")).body
-            window = int(props["default_generation_settings"]["n_ctx"])
-            name = next(iter(self._models), f"{self._name}/{ids[0]}")
-            advice = f"start llama-server with --ctx-size {_AGENT_CONTEXT}, if the model allows it"
-            return [_judge_chat_model(name, window, props["chat_template_caps"]["supports_tools"], advice)]
-        return []
+    def _judge_models(self, server: Server) -> Iterator[Finding]:
+        """By what an engine says of them: their windows, and whether they take tools."""
+        if server.kind == "ollama" and (
+            server.info.lacks_own_api or self._upstream.provider.dialect != "auto"
+        ):
+            yield Finding("engine", self._name, "warning", _OLLAMA_CUTS)
+            return
+        if not (advice := _LARGER_WINDOWS.get(server.kind)):
+            return
+        for model, listed in server.info.models.items():
+            own_names = self._models if server.info.ignores_ids and len(server.info.models) == 1 else []
+            name = next(iter(own_names), f"{self._name}/{model}")
+            spellings = (model, *listed.aliases)
+            ids = (name, *spellings, *(f"{self._name}/{it}" for it in spellings))
+            # Ollama loads a model with as much as the config allows; other servers have their own window.
+            tables = (self._settings[it] for it in ids if it in self._settings and server.kind == "ollama")
+            facts = server.facts_of(model, listed, next(tables, Model()))
+            is_served = own_names or not self._models or {*spellings} & {*self._models}
+            if is_served and facts.context_window and not facts.is_embedding:
+                enlarge = "raise its `context_window`" if facts.settings.context_window else advice
+                yield _judge_chat_model(name, facts.context_window, facts.profile.tools, enlarge)
 
     def _down(self, details: str) -> Finding:
         return Finding("provider", self._name, "down", details)
@@ -287,7 +308,7 @@ def _check_engines(inventory: Inventory, scratch: Path) -> Iterator[Finding]:
             if failure:
                 yield Finding("model", model.id, "down", "its engine cannot run")
             else:
-                yield _check_safetensors(model) if kind == "mlx" else _check_gguf(model, program.command)
+                yield _check_safetensors(model) if kind == "mlx" else _check_gguf(model)
 
 
 def _try_program(kind: EngineKind, inventory: Inventory, scratch: Path) -> str | None:
@@ -304,7 +325,7 @@ def _try_program(kind: EngineKind, inventory: Inventory, scratch: Path) -> str |
     return None
 
 
-def _check_gguf(model: ModelSpec, args: list[str]) -> Finding:
+def _check_gguf(model: ModelSpec) -> Finding:
     try:
         header = read_header(Path(model.location), whole=True)
     except OSError as error:
@@ -313,13 +334,12 @@ def _check_gguf(model: ModelSpec, args: list[str]) -> Finding:
         return Finding("model", model.id, "down", f"{model.location}: {error}; download it again")
     if model.embedding:
         return Finding("model", model.id, "ok", "reranking" if "reranking" in model.options else "embeddings")
-    template = model.options.get("chat-template") or header.chat_template or ""
-    # A template that is given on the command line is not ours to read.
-    takes_tools = None if any(arg.startswith("--chat-template") for arg in args) else "tools" in template
     enlarge = _LARGER_MODEL
     if (header.context_length or 0) >= _AGENT_CONTEXT:
         enlarge = f'set args = ["--ctx-size", "{_AGENT_CONTEXT}"] in engines.llamacpp'
-    return _judge_chat_model(model.id, model.context_window, takes_tools, enlarge)
+    return _judge_chat_model(
+        model.id, model.context_window, _takes_tools(model.traits.chat_template), enlarge
+    )
 
 
 def _check_safetensors(model: ModelSpec) -> Finding:
@@ -328,14 +348,18 @@ def _check_safetensors(model: ModelSpec) -> Finding:
         return Finding("model", model.id, "warning", "not downloaded yet, so its first request will wait")
     if not has_weights(folder):
         return Finding("model", model.id, "down", f"{folder} has no model*.safetensors; download it again")
-    takes_tools = "tools" in read_chat_template(folder)
+    takes_tools = _takes_tools(read_chat_template(folder))
     return _judge_chat_model(model.id, model.context_window, takes_tools, _LARGER_MODEL)
 
 
-def _judge_chat_model(name: str, window: int | None, takes_tools: bool | None, enlarge: str) -> Finding:
-    """None stands for not known. `enlarge` says how this model could get a larger context."""
+def _takes_tools(template: str | None) -> bool:
+    return bool(template) and NO_TOOLS[0] not in read_template(template)
+
+
+def _judge_chat_model(name: str, window: int | None, takes_tools: bool, enlarge: str) -> Finding:
+    """`enlarge` says how this model could get a larger context."""
     warnings = []
-    if takes_tools is False:
+    if not takes_tools:
         warnings.append(_NO_TOOLS)
     if window and window < _AGENT_CONTEXT:
         warnings.append(f"a context of {window:,} tokens is too small for an agent; {enlarge}")
@@ -362,7 +386,6 @@ class _NameCheck:
         aliases = [self._judge("alias", name, [config.follow(name)]) for name in config.aliases]
         return [
             *map(self._place, self._findings),
-            *self._check_windows(),
             *self._check_ids(),
             *self._check_slots(config),
             *groups,
@@ -380,17 +403,6 @@ class _NameCheck:
             place += ", as it is no known engine (set `hosted = false` if it runs its models itself)"
         kind = "" if server.kind == "generic" else f" ({server.kind})"
         return finding._replace(details=f"{finding.details}{kind}; {place}")
-
-    def _check_windows(self) -> Iterator[Finding]:
-        for name, server in self._catalog.names().servers.items():
-            advice = _LARGER_WINDOWS.get(server.kind)
-            for model, listed in server.info.models.items():
-                if (
-                    advice
-                    and listed.context_window
-                    and not server.facts_of(model, listed, Model()).is_embedding
-                ):
-                    yield _judge_chat_model(f"{name}/{model}", listed.context_window, None, advice)
 
     def _check_slots(self, config: Config) -> Iterator[Finding]:
         targets = (target for _, found in self._catalog.names().listing for target in found.targets)

@@ -58,6 +58,9 @@ def _is_running(server: UsualServer) -> bool:
         if server.route and server.field not in get(server.route):
             return False
         models = msgspec.convert(get("/v1/models").get("data"), list[dict[str, object]])
+        # Another jan-api has Ollama's routes too, and may have hosted models behind them.
+        if any("hosted" in it for it in models):
+            return False
         return bool(models) and all(it.get("owned_by") == server.owner for it in models if server.owner)
     except (UpstreamError, ValueError, RecursionError):
         return False

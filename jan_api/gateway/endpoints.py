@@ -9,6 +9,7 @@ from jan_api.conversation import Json
 from jan_api.dialects.chat import CHAT
 from jan_api.dialects.dialect import Dialect
 from jan_api.dialects.messages import MESSAGES
+from jan_api.dialects.ollama import OLLAMA, OLLAMA_GENERATE
 from jan_api.dialects.responses import RESPONSES
 
 MAX_ANSWER_BYTES = 64 * 2**20
@@ -103,15 +104,43 @@ ENDPOINTS = {
             generates=False,
             batch_field="documents",
         ),
+        Endpoint("/api/chat", OLLAMA, "answer", "Chat with a model", {"messages": _HELLO}, has_own_view=True),
+        Endpoint(
+            "/api/generate",
+            OLLAMA_GENERATE,
+            "answer",
+            "Answer one prompt",
+            {"prompt": "Hello"},
+            has_own_view=True,
+        ),
+        *(
+            Endpoint(
+                path,
+                OLLAMA,
+                "relay",
+                summary,
+                {name: "Hello"},
+                {name: types},
+                generates=False,
+                has_own_view=True,
+            )
+            for path, summary, name, types in (
+                ("/api/embed", "Embed texts", "input", _TEXTS),
+                ("/api/embeddings", "Embed one text", "prompt", ("string",)),
+            )
+        ),
     )
 }
-DIALECTS = tuple(dict.fromkeys(endpoint.dialect for endpoint in ENDPOINTS.values()))
+# Those whose blueprints are built from the table alone.
+DIALECTS = tuple(dict.fromkeys(it.dialect for it in ENDPOINTS.values() if not it.has_own_view))
 
 
 def dialect_of(path: str, headers: Iterable[str]) -> Dialect:
     """The dialect in which a request to any path gets its errors."""
     if path in ENDPOINTS:
         return ENDPOINTS[path].dialect
+    if path.startswith("/api/"):
+        return OLLAMA
     sent = set(headers)
     for dialect in DIALECTS:
         if path.startswith(dialect.path) or not sent.isdisjoint(dialect.passed_headers[:1]):

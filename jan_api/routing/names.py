@@ -24,6 +24,8 @@ from jan_api.upstream.templates import read_template
 
 # The models of these kinds are shown under their bare ids, and are tried in this order.
 BARE_KINDS = ("mlx", "llama.cpp")
+# Clients of Ollama add this to a name that has no tag.
+_USUAL_TAG = ":latest"
 _MAX_REMEMBERED = 4096
 # Stands for a managed engine where a provider's name is expected.
 _MANAGED = ""
@@ -265,6 +267,9 @@ class Names:
 
     def _resolve(self, name: str, path: tuple[str, ...]) -> Candidates | None:
         """`path` holds the aliases and groups already passed, since a glob can match its own target."""
+        bare = name.removesuffix(_USUAL_TAG)
+        if bare != name and self._is_known(bare) and not self._is_known(name):
+            name = bare
         if name in self._config.aliases and name not in path:
             return self._follow(name, path)
         if name.startswith(GROUP_PREFIX) and name.removeprefix(GROUP_PREFIX) in self._config.groups:
@@ -282,6 +287,17 @@ class Names:
             return None
         return self._match_glob(name, path, stays_local=_fold(name) in self._kept_with_prefix)
 
+    def _is_known(self, name: str) -> bool:
+        """Whether it stands for something as it is, with no glob, even if nothing serves that just now."""
+        provider, slash, model = name.partition("/")
+        if provider in self.servers and (not slash or self.servers[provider].has(model)):
+            return True
+        is_group = name.startswith(GROUP_PREFIX) and name.removeprefix(GROUP_PREFIX) in self._config.groups
+        is_kept = _fold(name) in self._kept or _fold(name) in self._kept_with_prefix
+        return (
+            is_group or is_kept or any(name in it for it in (self._config.aliases, self._pools, self._owners))
+        )
+
     def _follow(self, alias: str, path: tuple[str, ...]) -> Candidates | None:
         name, entry = self._config.follow(alias), self._config.aliases[alias]
         provider, _, model = name.partition("/")
@@ -296,7 +312,9 @@ class Names:
 
     def _match_glob(self, name: str, path: tuple[str, ...], *, stays_local: bool) -> Candidates | None:
         for pattern in self._globs:
-            if pattern in path or not fnmatchcase(name, pattern):
+            if pattern in path or not any(
+                fnmatchcase(it, pattern) for it in (name, name.removesuffix(_USUAL_TAG))
+            ):
                 continue
             found = self._follow(pattern, path)
             # A server that was never listed may have this id, unless the client's name fits a narrow glob.

@@ -8,11 +8,12 @@ from urllib.parse import quote
 import msgspec
 from msgspec import Struct
 
+from jan_api.config.schema import Count
 from jan_api.conversation import Json
 from jan_api.quirks import Lesson
 from jan_api.upstream.details import Ask, Question
 from jan_api.upstream.listing import Details
-from jan_api.upstream.templates import read_template
+from jan_api.upstream.templates import NO_TOOLS, read_template
 
 # Unless it is given a number, it has this many slots, and they share one context.
 _USUAL_SLOTS = 4
@@ -27,15 +28,16 @@ class _Status(Struct):
 
 
 class _Settings(Struct):
-    n_ctx: int | None = None
+    n_ctx: Count | None = None
 
 
 class _Props(Struct):
     default_generation_settings: _Settings = msgspec.field(default_factory=_Settings)
-    total_slots: int | None = None
+    total_slots: Count | None = None
     modalities: dict[str, Any] = {}
     chat_template: str = ""
     chat_template_tool_use: str = ""
+    chat_template_caps: dict[str, Any] = {}
 
 
 def question_for(entry: Json, ask: Ask) -> Question:
@@ -59,14 +61,14 @@ def _ask_for_details(entry: Json, ask: Ask, known: Details | None) -> Details:
 
 
 def _read(props: _Props, args: list[str]) -> Details:
-    slots, window = props.total_slots or 0, props.default_generation_settings.n_ctx or 0
-    if slots < 1 or window < 1:
-        return Details()
-    # Its own `chat_template_caps` deny tools to some templates that have them, such as GLM-5.3's.
+    slots, window = props.total_slots, props.default_generation_settings.n_ctx
+    # Its own verdict is wrong for some templates that do have tools, such as GLM-5.3's.
     quirks = read_template(props.chat_template + props.chat_template_tool_use)
+    if not props.chat_template and props.chat_template_caps.get("supports_tools") is False:
+        quirks = NO_TOOLS
     if type(vision := props.modalities.get("vision")) is bool:
         quirks += (Lesson("vision", vision),)
-    return Details(window, slots, window if _is_shared(slots, args) else None, quirks=quirks)
+    return Details(window, slots, window if slots and _is_shared(slots, args) else None, quirks=quirks)
 
 
 def _is_shared(slots: int, args: list[str]) -> bool:

@@ -8,6 +8,7 @@ import re
 
 from jan_api.quirks import EFFORTS, Lesson, efforts_other_than
 
+NO_TOOLS = (Lesson("tools", False), Lesson("ignores_tools", True))
 _MAX_CHARACTERS = 256 * 1024
 _STRING = r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?"""
 # A comment, or the code of one tag. Whatever is left open runs to the end, so nothing is searched twice.
@@ -22,9 +23,9 @@ def read_template(template: str | None) -> tuple[Lesson, ...]:
     tags = _TAG.findall(template) if template and len(template) <= _MAX_CHARACTERS else []
     if not any("messages" in tag for tag in tags):
         return ()
-    lessons = []
+    lessons: list[Lesson] = []
     if not any(_TOOLS.search(_STRINGS.sub("", tag)) for tag in tags):
-        lessons += [Lesson("tools", False), Lesson("ignores_tools", True)]
+        lessons += NO_TOOLS
     if taken := _efforts_of([tag for tag in tags if "effort" in tag]):
         if any("enable_thinking" in tag for tag in tags):
             taken.add("none")

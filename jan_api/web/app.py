@@ -10,7 +10,7 @@ from jan_api.log import log_to_stderr
 from jan_api.runtime.reloading import LastGood
 from jan_api.runtime.report import answer_other_workers
 from jan_api.runtime.state import Runtime
-from jan_api.web import docs, model_routes, models, operator, responses
+from jan_api.web import docs, model_routes, models, ollama, operator, responses
 from jan_api.web.context import with_contexts
 from jan_api.web.guards import guard
 from jan_api.web.rendering import render_error
@@ -18,6 +18,7 @@ from jan_api.web.rendering import render_error
 BLUEPRINTS = [
     *model_routes.blueprints.values(),
     responses.blueprint,
+    ollama.blueprint,
     models.blueprint,
     docs.blueprint,
     operator.blueprint,

@@ -4,6 +4,8 @@ from jan_api import __version__
 from jan_api.conversation import Json
 from jan_api.dialects.chat import CHAT
 from jan_api.dialects.messages import MESSAGES
+from jan_api.dialects.ollama import OLLAMA, OLLAMA_GENERATE
+from jan_api.dialects.ollama.shapes import STREAM_TYPE, THINK_LEVELS
 from jan_api.dialects.responses import RESPONSES
 from jan_api.gateway.endpoints import ENDPOINTS, Endpoint
 
@@ -82,11 +84,27 @@ _RESPONSES = (
         "text": _OBJECT,
     }
 )
+_OLLAMA: dict[str, Json] = {
+    "model": _STRING,
+    "stream": _BOOLEAN | {"default": True},
+    "format": _either({"enum": ["json"]}, _OBJECT),
+    "think": _either(_BOOLEAN, {"enum": list(THINK_LEVELS)}),
+    "options": _shape("", temperature=_NUMBER, num_predict=_INTEGER, stop=_array(_STRING)),
+}
+_OLLAMA_MESSAGE = _shape(
+    "role", role={"enum": ["system", "user", "assistant", "tool"]}, content=_STRING, images=_array(_STRING)
+)
+_OLLAMA_PROMPT = dict.fromkeys(("prompt", "system", "suffix"), _STRING) | {
+    "images": _array(_STRING),
+    "raw": _BOOLEAN,
+}
 # Each dialect's required field, and all its fields.
 _CONVERSATIONS = {
     CHAT: ("messages", _CHAT),
     MESSAGES: ("messages", _MESSAGES),
     RESPONSES: ("input", _RESPONSES),
+    OLLAMA: ("messages", _OLLAMA | {"messages": _array(_OLLAMA_MESSAGE), "tools": _CHAT["tools"]}),
+    OLLAMA_GENERATE: ("prompt", _OLLAMA | _OLLAMA_PROMPT),
 }
 
 
@@ -100,7 +118,9 @@ def _get(tag: str, summary: str, media_type: str = "application/json", *, public
 def _post(tag: str, summary: str, required: str, fields: dict[str, Json], **example: object) -> Json:
     operation = _get(tag, summary)["get"]
     if "stream" in fields:
-        operation["responses"]["200"]["content"]["text/event-stream"] = {}
+        operation["responses"]["200"]["content"][
+            STREAM_TYPE if tag == OLLAMA.vendor else "text/event-stream"
+        ] = {}
     example = {"model": "MODEL"} | example if "model" in fields else example
     content = {"application/json": {"schema": _shape(required, **fields), "example": example}}
     return {"post": operation | {"requestBody": {"required": True, "content": content}}}
@@ -129,6 +149,11 @@ def _model_paths() -> Json:
         "/responses/{id}": _get(RESPONSES.vendor, "Get a stored response")
         | {"delete": _get(RESPONSES.vendor, "Delete a stored response")["get"]}
         | _named("id"),
+        "/api/version": _get(OLLAMA.vendor, "The release of Ollama whose API this is"),
+        "/api/tags": _get(OLLAMA.vendor, "List the models that this key may use"),
+        "/api/ps": _get(OLLAMA.vendor, "List the managed models that are loaded"),
+        "/api/show": _post(OLLAMA.vendor, "Describe a model, alias or group", "model", {"model": _STRING}),
+        "/api/pull": _post(OLLAMA.vendor, "Always refused: only the operator adds models", "", {}),
         "/models": _get("Models", "List the models that this key may use"),
         "/key": _get("Models", "The name and rights of this key"),
         "/models/{name}": _get("Models", "Describe a model, alias or group") | _named("name"),
@@ -152,7 +177,7 @@ def _operator_paths() -> Json:
 
 
 def describe_api(prefix: str) -> Json:
-    summary = "The OpenAI and Anthropic APIs, for every model that this gateway can reach."
+    summary = "The OpenAI, Anthropic and Ollama APIs, for every model that this gateway can reach."
     return {
         "openapi": "3.1.0",
         "info": {"title": "jan-api", "version": __version__, "description": summary},

@@ -1,6 +1,8 @@
 """Ollama's shapes, the same towards clients and towards an upstream."""
 
+import re
 from datetime import UTC, datetime
+from itertools import islice
 
 from msgspec import Raw, Struct
 
@@ -13,6 +15,8 @@ STREAM_TYPE = "application/x-ndjson"
 THINK_LEVELS = ("low", "medium", "high", "max")
 # The options that any model's API has a field for, with their types.
 SAMPLING_OPTIONS = SAMPLING | {"repeat_penalty": float}
+_FIELD_NAME = re.compile(r"\w{1,40}", re.ASCII)
+_MAX_NAMES = 20
 
 
 class Function(Struct, kw_only=True):
@@ -48,4 +52,10 @@ def timestamp(moment: datetime | None = None) -> str:
 
 def option_names(options: Json) -> list[str]:
     """As x-jan-dropped names them."""
-    return [f"options.{name}" for name, value in options.items() if value is not None]
+    return [f"options.{name}" for name in field_names(options)]
+
+
+def field_names(fields: Json) -> list[str]:
+    """Of those that are set, as many as are fit for a header and a log."""
+    names = (name for name, value in fields.items() if value is not None and _FIELD_NAME.fullmatch(name))
+    return list(islice(names, _MAX_NAMES))

@@ -17,7 +17,7 @@ from jan_api.dialects.ollama.shapes import (
     STREAM_TYPE,
     Call,
     Function,
-    option_names,
+    field_names,
 )
 from jan_api.dialects.ollama.write_messages import write_forced_format, write_messages
 from jan_api.dialects.rewrite import Need, Rewrite
@@ -37,7 +37,6 @@ _UNNEEDED = {
     *("prompt_cache_key", "prompt_cache_retention", "n", "best_of", "options"),
 }
 _IMPOSSIBLE = ("logit_bias", "audio", "functions", "grammar", "json_schema", "web_search_options", "echo")
-_MAX_NAMES = 20
 
 
 class _Message(Struct):
@@ -85,20 +84,21 @@ class _OwnRoute(Rewrite):
             if rest.get(name) not in (None, 1):
                 raise untranslatable(f"`{name}`")
         # A client of Ollama's has these, and no other API can carry them this far.
-        own = read_values(sent, "options", "keep_alive")
+        own = read_values(sent, "options", "keep_alive", "raw")
         options = take(own, "options", dict, {})
-        carried = {"keep_alive", *option_names(options)}
+        carried = {"keep_alive", *(f"options.{name}" for name in options)}
         options = take(rest, "options", dict, {}) | _take_out(rest, *_OWN_OPTIONS) | options
-        written = _take_out(rest, "model", "keep_alive") | _take_out(own, "keep_alive") | {"truncate": False}
+        written = (
+            _take_out(rest, "model", "keep_alive") | _take_out(own, "keep_alive", "raw") | {"truncate": False}
+        )
         # The body has the limit too, and there it may have been lowered.
         options.pop("num_predict", None)
         written |= self._write(rest, options)
         limit = options.get("num_predict") if "stream" in written else 0
         asked = take(options, "num_ctx", int, 0)
         self.window = self.choose_window(Need(self._tokens(written, estimate), limit, asked))
-        unread = [name for name, value in rest.items() if value is not None and name not in _UNNEEDED]
         dropped[:] = [name for name in dropped if name not in carried]
-        dropped += [name for name in unread if name.isascii() and name.isidentifier()][:_MAX_NAMES]
+        dropped += field_names({name: value for name, value in rest.items() if name not in _UNNEEDED})
         return written | {"options": options | present(num_ctx=self.window)}
 
     def _write(self, rest: Json, options: Json) -> Json:
