@@ -134,6 +134,19 @@ def pull() -> Response:
     raise GatewayError(403, message, reason="a client cannot pull")
 
 
+@blueprint.after_request
+def _explain_missing_key(response: Response) -> Response:
+    """For a 401, the `ollama` command hides our words and tells its user to sign in to Ollama's cloud."""
+    context = current_context()
+    is_command = context.sent_headers.get("user-agent", "").startswith("ollama/")
+    if response.status_code != 401 or not is_command or context.presented:
+        return response
+    message = (
+        "This gateway needs an API key, which the ollama command cannot send. Use a proxy that adds one."
+    )
+    return json_response({"error": message}, 403)
+
+
 def _embed(context: RequestContext, *, is_single: bool) -> Response:
     fields = read_json(context)
     if (request := relayed.as_embeddings(fields, "prompt" if is_single else "input")) is None:

@@ -98,3 +98,9 @@ def test_the_command_line_lists_chats_embeds_and_stops(gateway, client):
 def test_the_command_line_is_told_that_it_cannot_pull(gateway):
     result = gateway.home.run([kit.ollama(), "run", "other", "Hi"], env={"OLLAMA_HOST": gateway.root})
     assert (result.returncode, "jan-api pull" in result.stderr) == (1, True)
+
+
+def test_the_command_line_is_told_that_it_lacks_a_key(start_gateway):
+    gateway = start_gateway(table("server", api_key="the-key-of-the-operator"))
+    result = gateway.home.run([kit.ollama(), "run", "model", "Hi"], env={"OLLAMA_HOST": gateway.root})
+    assert (result.returncode, "needs an API key" in result.stderr) == (1, True)
