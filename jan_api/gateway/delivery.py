@@ -1,5 +1,6 @@
 """Decides when an answer's headers go out, and keeps a stream alive and well-formed from then on."""
 
+import errno
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -44,7 +45,7 @@ class Delivery:
         call = self._dispatch.call
         try:
             while not (first := next(self._flow)):
-                if call.elapsed() >= HOLD_SECONDS:
+                if call.elapsed() >= HOLD_SECONDS and self._dispatch.sends_events:
                     # While it is queued the headers name no member, so any may still answer.
                     call.overdue = not call.is_queued
                     return self._stream(self._keep_alive(HOLD_SECONDS), call.clock)
@@ -65,7 +66,7 @@ class Delivery:
                     last_output = last_write = now
                     call.overdue = False
                     yield data
-                elif now - last_write >= TICK_SECONDS * 0.9:
+                elif now - last_write >= TICK_SECONDS * 0.9 and self._dispatch.sends_events:
                     last_write = now
                     yield self._keep_alive(now - last_output)
         except StopIteration as stop:
@@ -73,8 +74,11 @@ class Delivery:
         except Exception as error:
             failure = explain(error)
             call.fail(failure)
-            last = self._dispatch.writer.error(failure)
+            last = self._dispatch.writer.error(failure) if self._dispatch.sends_events else None
         self._release()
+        if last is None:
+            # Sound has no place for an error, so the body is left unfinished, which every client notices.
+            raise ConnectionResetError(errno.ECONNRESET, call.failure)
         yield last
 
     def _keep_alive(self, silent_seconds: float) -> bytes:

@@ -13,6 +13,7 @@ from jan_api.dialects.writing import Writer
 from jan_api.errors import UpstreamError
 from jan_api.events import Flow, Usage
 from jan_api.gateway.answer import Answer
+from jan_api.gateway.passing import PassedAnswer
 from jan_api.gateway.plan import Plan, find_remedy, plan
 from jan_api.gateway.request import ClientRequest
 from jan_api.gateway.tokens import estimate_input
@@ -49,8 +50,13 @@ class Dispatch:
         self.writer: Writer = request.endpoint.dialect.writer(request.model, request.fields, request.prompt)
         # The frames of the answer come from our writer, which may therefore add to them.
         self.is_translating = False
+        # Set for an answer that is passed on unread, once it comes.
+        self.content_type = ""
+        # The client gets events, among which there is room for a keep-alive or an error.
+        self.sends_events = request.stream
         self._runtime = runtime
         self._catalog = runtime.catalog
+        self._endpoint = request.endpoint
 
     def answer(self, request: ClientRequest) -> Flow[Any]:
         """Bytes for the client, or for a turn of the tool loop, batches of events."""
@@ -65,10 +71,10 @@ class Dispatch:
         while lineup.remaining:
             served = None
             try:
-                if not queue.join(ticket, lineup.options):
+                if request.endpoint.takes_slot and not queue.join(ticket, lineup.options):
                     longest = _first_token_timeout(lineup.remaining[ticket.options[0].member])
                     yield from queue.wait(ticket, lineup.options, self.call, longest)
-                target = lineup.remaining.pop(ticket.member)
+                target = lineup.remaining.pop(ticket.member or lineup.options(ticket)[0].member)
                 if (last := (yield from self._try_member(request, target, failover, ticket))) is not None:
                     served = self._served(request) if ticket.prompt_tokens else None
                     return last
@@ -199,6 +205,8 @@ class Dispatch:
                 HttpExchange(upstream.client, call, seconds) as exchange,
             ):
                 yield from self._open(exchange, target, upstream, key, planned, attempt)
+                if request.endpoint.does == "pass":
+                    return (yield from self._pass(PassedAnswer(request, exchange, upstream, call), attempt))
                 answer = Answer(request, planned, self.writer, exchange, upstream, call)
                 self.is_translating = answer.is_translated
                 return (yield from answer.read())
@@ -210,9 +218,17 @@ class Dispatch:
                 if lessons or planned.is_trial:
                     spoken = [Lesson("is_spoken", True, planned.dialect.name)] if planned.is_trial else []
                     self._catalog.learn(target, lessons + spoken)
-            elif call.cancelled or call.failure:
+            elif (call.cancelled or call.failure) and attempt.first_output is None:
                 # The upstream has read the prompt, even if the client left before any output came.
                 attempt.usage = Usage(estimate_input(request))
+
+    def _pass(self, answer: PassedAnswer, attempt: Attempt) -> Flow[bytes]:
+        self.content_type, self.sends_events = answer.content_type, answer.has_events
+        try:
+            return (yield from answer.read())
+        finally:
+            if answer.has_output:
+                attempt.usage = answer.usage()
 
     def _count(self, request: ClientRequest, target: Target, key: int, attempt: Attempt) -> Flow[bytes]:
         # First, so that no engine is started only to find that it cannot count.
@@ -243,7 +259,7 @@ class Dispatch:
         if planned.headers:
             headers = dialect.add_headers(headers, planned.headers)
         attempt.dialect, attempt.dropped = dialect.name, planned.dropped
-        path = upstream.client.target(planned.path)
+        path = upstream.client.target(planned.path, from_root=self._endpoint.is_at_root)
         if rewrite := planned.rewrite:
             attempt.dialect, path = rewrite.dialect, upstream.client.target(rewrite.path, from_root=True)
         yield from exchange.send("POST", path, headers, planned.body)
@@ -253,6 +269,8 @@ class Dispatch:
         if exchange.status != 200:
             failure = classify(exchange.status, upstream.redact(exchange.read_error()), exchange.headers)
             failure.dialect = attempt.dialect
+            if failure.cause == "route" and self._endpoint.does == "pass":
+                raise _lacks_route(target, planned.path, failure)
             raise failure
         has_changed = quirks is not planned.quirks and planned.is_trial
         if has_changed and planned.prompt and not dialect.carries(planned.prompt, quirks):
@@ -263,6 +281,15 @@ class Dispatch:
 
 class _Count(msgspec.Struct):
     input_tokens: int
+
+
+def _lacks_route(target: Target, path: str, refusal: UpstreamError) -> UpstreamError:
+    """A bare "Not Found" would read as if the gateway lacked it."""
+    said = refusal.message[:200].rstrip(".")
+    message = f"The server of `{target.name}` has no {path} for it ({said}). Use a model whose server has."
+    failure = UpstreamError("unfit", message, status=404, reason=refusal.reason)
+    failure.cause, failure.code, failure.param = "route", "route_not_supported", "model"
+    return failure
 
 
 def _first_token_timeout(target: Target) -> float:

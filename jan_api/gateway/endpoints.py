@@ -1,6 +1,7 @@
 """The table of the routes that call a model. The blueprints and the OpenAPI description are built from it."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
@@ -20,14 +21,14 @@ _TEXTS = ("string", "array")
 class Endpoint(Struct, frozen=True, eq=False):
     """One POST route.
 
-    A "relay" carries no conversation: its body goes to the same path of the model's server. The others
-    read a conversation, to "answer" it, to "count" its tokens, to "compact" it, or to answer it in the
+    A "relay" carries no conversation: its body goes to the same path of the model's server. So does that
+    of a "pass", whose answer is not even read. The others read a conversation, to "answer" it, to "count" its tokens, to "compact" it, or to answer it in the
     tool "loop".
     """
 
     path: str
     dialect: Dialect
-    does: Literal["answer", "count", "compact", "loop", "relay"]
+    does: Literal["answer", "count", "compact", "loop", "relay", "pass"]
     summary: str
     example: Json
     # For a relay: the JSON types of the fields that it needs.
@@ -43,6 +44,23 @@ class Endpoint(Struct, frozen=True, eq=False):
     has_own_view: bool = False
     # For a relay: fields that are no part of this API, and go only to a server's own route.
     hints: tuple[str, ...] = ()
+    # Its body is a multipart form with a `file`.
+    takes_form: bool = False
+    # A server has it beside its /v1, and not under that.
+    is_at_root: bool = False
+    # Its clients expect a server with one model, and may name none.
+    guesses_model: bool = False
+    # False if the server answers without running the model, so that there is no need to queue.
+    takes_slot: bool = True
+
+    @property
+    def has_conversation(self) -> bool:
+        return self.does not in ("relay", "pass")
+
+
+_media = partial(Endpoint, dialect=CHAT, does="pass", generates=False)
+_llama = partial(Endpoint, dialect=CHAT, does="pass", is_at_root=True, guesses_model=True)
+_tokenizer = partial(_llama, generates=False, takes_slot=False)
 
 
 ENDPOINTS = {
@@ -129,6 +147,36 @@ ENDPOINTS = {
                 ("/api/embeddings", "Embed one text", "prompt", ("string",)),
             )
         ),
+        _media("/audio/transcriptions", summary="Transcribe speech", example={}, takes_form=True),
+        _media("/audio/translations", summary="Translate speech into English", example={}, takes_form=True),
+        _media(
+            "/audio/speech",
+            summary="Speak a text",
+            example={"input": "Hello", "voice": "alloy"},
+            required={"input": ("string",)},
+        ),
+        _media(
+            "/images/generations",
+            summary="Draw an image",
+            example={"prompt": "A lighthouse"},
+            required={"prompt": ("string",)},
+        ),
+        _llama(
+            "/fim/completions",
+            summary="Fill a gap in code, as Mistral does",
+            example={"prompt": "def add(", "suffix": "return a + b", "max_tokens": 16},
+            required={"prompt": ("string",)},
+            is_at_root=False,
+        ),
+        _llama(
+            "/infill",
+            summary="Fill a gap in code",
+            example={"input_prefix": "def add(", "input_suffix": "return a + b", "n_predict": 16},
+        ),
+        _llama("/completion", summary="Continue a text", example={"prompt": "Once", "n_predict": 16}),
+        _tokenizer("/tokenize", summary="Turn a text into tokens", example={"content": "Hello"}),
+        _tokenizer("/detokenize", summary="Turn tokens into a text", example={"tokens": [100]}),
+        _tokenizer("/apply-template", summary="Show the prompt for a chat", example={"messages": _HELLO}),
     )
 }
 # Those whose blueprints are built from the table alone.

@@ -1,6 +1,6 @@
 """Decides what one model is sent for one request. No I/O."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from jan_api.conversation import Json, Prompt, Thinking
@@ -9,6 +9,7 @@ from jan_api.dialects.reading import SAMPLING
 from jan_api.dialects.rewrite import Rewrite
 from jan_api.dialects.writing import untranslatable
 from jan_api.errors import UpstreamError
+from jan_api.forms import write_form
 from jan_api.gateway.request import ClientRequest
 from jan_api.gateway.tokens import estimate_input
 from jan_api.quirks import Lesson, Quirks
@@ -42,14 +43,14 @@ class Plan(Struct):
     prompt: Prompt | None
     quirks: Quirks
     # The model has not yet answered in this dialect, so a refusal may mean no more than that.
-    is_trial: bool
+    is_trial: bool = False
     # The client's name for each tool whose name was changed.
-    names: dict[str, str]
+    names: dict[str, str] = {}
     # Names of request fields and tools that the model is not given.
-    dropped: list[str]
+    dropped: list[str] = []
     # The kinds of repair that were made to the request, and what its answer is held to.
-    repairs: list[str]
-    expected: Expected
+    repairs: list[str] = []
+    expected: Expected = field(default_factory=Expected)
     # Set if the server's own route stands in for `path`. Then `body` is in that route's shape.
     rewrite: Rewrite | None = None
 
@@ -68,6 +69,8 @@ def plan(request: ClientRequest, facts: ModelFacts) -> Plan:
     prompt = _fill_in(request.prompt, defaults) if request.prompt and defaults else request.prompt
     dialect, quirks = _choose_dialect(request, prompt, facts)
     native = dialect is endpoint.dialect
+    if endpoint.does == "pass":
+        return _plan_pass(request, facts, quirks)
     if prompt is None:
         body, dropped = _write_relayed(request, facts, quirks, defaults), list[str]()
         names, made, expected = dict[str, str](), list[str](), Expected()
@@ -148,7 +151,7 @@ def _choose_dialect(
     """The client's own if the model may speak it, as a relay loses nothing; else the best that carries it."""
     endpoint, own = request.endpoint, request.endpoint.dialect
     may_relay = own in facts.dialects or own in facts.possible_dialects
-    if endpoint.does in ("relay", "count"):
+    if endpoint.does in ("relay", "pass", "count"):
         quirks = facts.quirks(own, prompt, native=True)
         has_route = quirks.counts_tokens if endpoint.does == "count" else None
         if has_route or (has_route is None and may_relay):
@@ -175,6 +178,18 @@ def _choose_dialect(
     )
 
 
+def _plan_pass(request: ClientRequest, facts: ModelFacts, quirks: Quirks) -> Plan:
+    endpoint, headers = request.endpoint, {}
+    fields = _write_relayed(request, facts, quirks, facts.settings.defaults)
+    dropped = _fit_fields(fields, quirks)
+    fields["model"] = facts.id
+    if endpoint.takes_form:
+        body, headers["content-type"] = write_form(fields, request.uploads)
+    else:
+        body = encode(fields)
+    return Plan(endpoint.dialect, endpoint.path, headers, body, None, quirks, dropped=dropped)
+
+
 def _write_relayed(request: ClientRequest, facts: ModelFacts, quirks: Quirks, defaults: Json) -> Json:
     """The body for a route that carries no conversation. What the model would get wrong is refused."""
     body: Json = {name: value for name, value in request.fields.items() if name not in request.endpoint.hints}
@@ -188,8 +203,8 @@ def _write_relayed(request: ClientRequest, facts: ModelFacts, quirks: Quirks, de
             raise vectors.foreign_token_ids()
     add_missing(body, defaults)
     if request.endpoint.generates and quirks.max_output_tokens:
-        limit = read_values(request.fields, "max_tokens").get("max_tokens")
-        body |= {"max_tokens": min(limit, quirks.max_output_tokens)} if type(limit) is int else {}
+        limits = read_values(request.fields, "max_tokens", "n_predict")
+        body |= {name: min(it, quirks.max_output_tokens) for name, it in limits.items() if type(it) is int}
     return body
 
 

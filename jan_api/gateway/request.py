@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from jan_api.conversation import Prompt
 from jan_api.errors import FieldError
+from jan_api.forms import Upload
 from jan_api.gateway.endpoints import Endpoint
 from jan_api.repairs.vectors import read_dimensions
 from jan_api.wire import Fields, check_text, encode, read_values, take
@@ -40,6 +41,8 @@ class ClientRequest(Struct):
     is_turn: bool = False
     # The length of the vectors that it asks for.
     dimensions: int | None = None
+    # The files of a form.
+    uploads: list[Upload] = []
     # Set by `let_go`, after which there is nothing left to estimate it from.
     input_tokens: int | None = None
     on_let_go: Callable[[], None] | None = None
@@ -68,11 +71,13 @@ def read_request(endpoint: Endpoint, fields: Fields, headers: dict[str, str]) ->
     if len(model) > MAX_MODEL_NAME:
         raise FieldError("model", f"is over {MAX_MODEL_NAME} characters long")
     request = ClientRequest(endpoint, fields, headers, model, stream and endpoint.generates)
-    if endpoint.does != "relay":
+    if endpoint.has_conversation:
         request.original = request.prompt = endpoint.dialect.read_request(fields)
         return request
-    if not model:
+    if not (model or endpoint.guesses_model):
         raise missing_model()
+    if endpoint.does == "pass":
+        request.stream = stream or read_values(fields, "stream_format").get("stream_format") == "sse"
     check_text(fields)
     if endpoint.batch_field:
         request.dimensions = read_dimensions(fields)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from jan_api.config.rules import GROUP_PREFIX
 from jan_api.config.schema import Config
 from jan_api.conversation import Json
-from jan_api.errors import GatewayError
+from jan_api.errors import FieldError, GatewayError
 from jan_api.http_client import HttpFailure
 from jan_api.quirks import Lesson
 from jan_api.routing.facts import Candidates, ListedModel, ModelFacts, Target
@@ -139,6 +139,25 @@ class Catalog:
         _await_first(self._private_lists())
         local = (model for model in self.listing() if model.owned_by in BARE_KINDS and not model.is_hosted)
         return next((model.id for model in local if not model.is_embedding), None)
+
+    def only_llama_model(self, rights: Rights) -> str:
+        """For a client that names no model: the one local llama-server model that its key may use."""
+        _await_first(self._private_lists())
+        names, found = self.names(), dict[str, str]()
+        for model, whole in names.listing:
+            candidates = permitted_part(whole, rights)
+            if candidates and not (candidates.grant or model.is_hosted or model.is_embedding):
+                first = candidates.targets[0]
+                kind = names.servers[first.upstream.name].kind if first.upstream else first.owned_by
+                if kind == "llama.cpp":
+                    found.setdefault(first.facts.id, model.id)
+        # Nobody has asked for those that were merely found in another program's folder.
+        lying_about = {name for name, model in names.engine_models.items() if model.is_discovered}
+        choices = [name for name in found.values() if name not in lying_about] or list(found.values())
+        if len(choices) != 1:
+            models = ", ".join(choices[:10]) or "none; GET /models lists the others"
+            raise FieldError("model", f"is required unless llama.cpp has just one model. It has: {models}")
+        return choices[0]
 
     def poll(self) -> None:
         """Starts the probes that are due. Called several times a second."""

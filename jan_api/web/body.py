@@ -11,7 +11,8 @@ from gunicorn.http.errors import ParseException
 from werkzeug.exceptions import ClientDisconnected
 
 from jan_api.clock import clock
-from jan_api.errors import GatewayError
+from jan_api.errors import FieldError, GatewayError
+from jan_api.forms import Upload, read_form
 from jan_api.outline import has_more_values
 from jan_api.runtime.body_budget import COPIES, SMALL_BODY_BYTES, Share, memory_for, out_of_room
 from jan_api.web.context import RequestContext
@@ -32,6 +33,25 @@ def body_limit(context: RequestContext) -> int:
 
 
 def read_json(context: RequestContext) -> Fields:
+    body = _read_body(context)
+    if len(body) > _TINY_BYTES:
+        if has_more_values(body, MAX_VALUES):
+            message = f"The request body has over {MAX_VALUES:,} JSON values; send fewer."
+            raise GatewayError(413, message, code="request_too_large")
+        hold(context, memory_for(body))
+    return read_fields(body)
+
+
+def read_multipart(context: RequestContext) -> tuple[Fields, list[Upload]]:
+    body = _read_body(context)
+    hold(context, COPIES * len(body))
+    fields, uploads = read_form(body, context.environ.get("CONTENT_TYPE", ""))
+    if not any(upload.field == "file" for upload in uploads):
+        raise FieldError("file", "is required, and must be a file with a name")
+    return fields, uploads
+
+
+def _read_body(context: RequestContext) -> bytes:
     limit = body_limit(context)
     declared = context.environ.get("CONTENT_LENGTH")
     length = int(declared) if declared and declared.isdigit() else None
@@ -42,14 +62,7 @@ def read_json(context: RequestContext) -> Fields:
         raise GatewayError(415, "This Content-Encoding is not supported; send the body plain, or with gzip.")
     is_plain = encoding == "identity"
     body = _receive(context, length, limit, is_plain=is_plain)
-    if not is_plain:
-        body = _inflate(context, body, limit)
-    if len(body) > _TINY_BYTES:
-        if has_more_values(body, MAX_VALUES):
-            message = f"The request body has over {MAX_VALUES:,} JSON values; send fewer."
-            raise GatewayError(413, message, code="request_too_large")
-        hold(context, memory_for(body))
-    return read_fields(body)
+    return body if is_plain else _inflate(context, body, limit)
 
 
 def hold(context: RequestContext, size: int) -> None:

@@ -8,6 +8,7 @@ from jan_api.access.keys import Caller
 from jan_api.access.permit import Permit, names_other_models, remove_other_models
 from jan_api.errors import GatewayError
 from jan_api.events import Flow, run_to_end
+from jan_api.forms import Upload
 from jan_api.gateway.batches import answer_batch
 from jan_api.gateway.compaction import compact
 from jan_api.gateway.delivery import Delivery
@@ -20,7 +21,7 @@ from jan_api.gateway.tokens import most_tokens
 from jan_api.routing.catalog import permitted_part
 from jan_api.routing.facts import Candidates
 from jan_api.runtime.body_budget import COPIES, Share, memory_for
-from jan_api.web.body import body_limit, hold, read_json
+from jan_api.web.body import body_limit, hold, read_json, read_multipart
 from jan_api.web.context import RequestContext, current_context
 from jan_api.web.rendering import JSON
 from jan_api.wire import NULL, Fields, read_values
@@ -31,23 +32,29 @@ _STREAM_HEADERS = (("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no"))
 def call_model(endpoint: Endpoint, fields: Fields | None = None) -> Response:
     """`fields` stands in for the body, for a view that has read that already."""
     context = current_context()
-    fields = read_json(context) if fields is None else fields
+    uploads: list[Upload] = []
+    if endpoint.takes_form:
+        fields, uploads = read_multipart(context)
+    elif fields is None:
+        fields = read_json(context)
     permit = _admit(context)
     turn = StoredTurn(context.runtime.responses, permit.caller, body_limit(context))
     request = _read(context, endpoint, fields, permit.caller, turn)
+    request.uploads = uploads
     _count_memory(context, request)
     dispatch, flow = _start(context, request, permit)
     flow = turn.keep(request, flow)
     context.resources.callback(flow.close)
-    if not request.stream:
+    if not (request.stream or endpoint.does == "pass"):
         return _whole(context, run_to_end(flow), JSON)
     comments = context.runtime.config.server.comment_heartbeats
     body = Delivery(dispatch, flow, context.release, comments=comments).start()
     context.headers += _STREAM_HEADERS
+    content_type = dispatch.content_type or endpoint.dialect.stream_type
     if isinstance(body, bytes):
-        return _whole(context, body, endpoint.dialect.stream_type)
+        return _whole(context, body, content_type)
     context.name_model()
-    return Response(body, content_type=endpoint.dialect.stream_type, direct_passthrough=True)
+    return Response(body, content_type=content_type, direct_passthrough=True)
 
 
 def _admit(context: RequestContext) -> Permit:
@@ -102,6 +109,8 @@ def _start(context: RequestContext, request: ClientRequest, permit: Permit) -> t
     runtime, call = context.runtime, context.call
     if uses_tools := runs_tools(runtime, permit.caller, request):
         prepare(runtime, call, request)
+    if not request.model and request.endpoint.guesses_model:
+        request.model = runtime.catalog.only_llama_model(permit.caller)
     if not request.model:
         raise missing_model()
     call.model_asked = request.model
