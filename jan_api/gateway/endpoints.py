@@ -22,8 +22,8 @@ class Endpoint(Struct, frozen=True, eq=False):
     """One POST route.
 
     A "relay" carries no conversation: its body goes to the same path of the model's server. So does that
-    of a "pass", whose answer is not even read. The others read a conversation, to "answer" it, to "count" its tokens, to "compact" it, or to answer it in the
-    tool "loop".
+    of a "pass", whose answer is not even read. The others read a conversation, to "answer" it, to "count"
+    its tokens, to "compact" it, or to answer it in the tool "loop".
     """
 
     path: str

@@ -130,9 +130,18 @@ def _named(parameter: str) -> Json:
     return {"parameters": [{"name": parameter, "in": "path", "required": True, "schema": _STRING}]}
 
 
+def _describe_form(endpoint: Endpoint) -> Json:
+    operation = _get(endpoint.dialect.vendor, endpoint.summary)["get"]
+    schema = _shape("model file", model=_STRING, file=_STRING | {"format": "binary"})
+    body = {"required": True, "content": {"multipart/form-data": {"schema": schema}}}
+    return {"post": operation | {"requestBody": body}}
+
+
 def _describe(endpoint: Endpoint) -> Json:
-    if endpoint.does == "relay":
-        fields = _COMMON if endpoint.generates else {"model": _STRING}
+    if endpoint.takes_form:
+        return _describe_form(endpoint)
+    if not endpoint.has_conversation:
+        fields = _COMMON if endpoint.generates and not endpoint.is_at_root else {"model": _STRING}
         fields = fields | {name: {"type": list(types)} for name, types in endpoint.required.items()}
         needed = " ".join(endpoint.required)
     else:
@@ -141,7 +150,9 @@ def _describe(endpoint: Endpoint) -> Json:
         fields = {name: fields[name] for name in ("model", "input", "instructions", "previous_response_id")}
     if endpoint.does == "loop":
         return _post("Tools", endpoint.summary, needed, fields, **endpoint.example)
-    return _post(endpoint.dialect.vendor, endpoint.summary, f"model {needed}", fields, **endpoint.example)
+    needed = needed if endpoint.guesses_model else f"model {needed}"
+    tag = "llama.cpp" if endpoint.is_at_root else endpoint.dialect.vendor
+    return _post(tag, endpoint.summary, needed, fields, **endpoint.example)
 
 
 def _model_paths() -> Json:
