@@ -54,7 +54,7 @@ def python_module(module: str, *args: str) -> Program:
 
 def mlx_program(engine: MlxEngine) -> Program:
     if importlib.util.find_spec("mlx_lm") is None:
-        fix = "run `pip install '.[mlx]'` in jan-api's source folder, or start with scripts/run"
+        fix = "install jan-api with its `mlx` extra, as in `uv tool install '.[mlx]'` in its source folder"
         return Program([], missing=f"MLX is not installed; {fix}")
     program = python_module("jan_api.engines.mlx_server", *engine.args)
     return replace(program, unload_after=engine.unload_after or None)

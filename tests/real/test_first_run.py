@@ -1,4 +1,4 @@
-"""The README's first command, in a fresh copy of the project and an empty home."""
+"""`scripts/run`, in a fresh copy of the project and an empty home."""
 
 import json
 import os

@@ -1,5 +1,6 @@
-"""jan-api as users get it: from a wheel or a git URL, outside the checkout."""
+"""jan-api as users get it: from a wheel, a clone or a git URL, outside the checkout."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -69,6 +70,14 @@ def test_a_wheel_holds_the_whole_package_and_serves(origin, tmp_path, upstream, 
     assert_serves(start_gateway(upstream.provider(), program=install(wheel, tmp_path / "venv")))
 
 
-def test_a_git_url_installs_and_serves(origin, tmp_path, upstream, start_gateway):
-    program = install(f"git+{origin.as_uri()}", tmp_path / "venv")
-    assert_serves(start_gateway(upstream.provider(), program=program))
+@pytest.mark.parametrize("installer", ["uv tool", "pipx"])
+def test_the_readmes_installers_give_a_command_that_serves(
+    origin, tmp_path, upstream, start_gateway, installer
+):
+    folders = {"UV_TOOL_DIR": "tools", "UV_CACHE_DIR": "cache", "PIPX_HOME": "pipx", "PIPX_MAN_DIR": "man"}
+    folders |= {"UV_TOOL_BIN_DIR": "bin", "PIPX_BIN_DIR": "bin"}
+    env = os.environ | {name: str(tmp_path / folder) for name, folder in folders.items()}
+    source = "." if installer == "uv tool" else f"git+{origin.as_uri()}"
+    command = [*installer.split(), "install", "--python", sys.executable, source]
+    run(sys.executable, "-m", *command, env=env, cwd=origin)
+    assert_serves(start_gateway(upstream.provider(), program=[tmp_path / "bin/jan-api"]))
