@@ -18,10 +18,12 @@ from .endurance.limits import run_apart
 from .replies import WrongReply
 from .report import print_findings, progress
 from .rig import Rig
+from .team import comparison
+from .team.shapes import SHAPES, Shape
 from .workloads import WORKLOADS
 
 _SCENARIOS = ("crowd", "idlers", "storm", "bulk", "mishaps")
-_PARTS = ("peers", "features", "scale", "endurance")
+_PARTS = ("peers", "team", "features", "scale", "endurance")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Options:
     against: Path | None
     workloads: tuple[str, ...]
     seconds: float
+    shapes: list[Shape]
+    strategies: tuple[str, ...]
     case: str
     requests: int
     seed: int
@@ -41,6 +45,8 @@ async def _run_part(part: str, rig: Rig, options: Options) -> bool:
         if options.against:
             return await peers.run_against(rig, workloads, options.seconds, options.against)
         return await peers.run(rig, workloads, options.seconds, options.alone)
+    if part == "team":
+        return await comparison.run(rig, options.shapes, options.strategies, options.alone, options.against)
     if part == "features":
         return await features.run(rig)
     if part == "scale":
@@ -65,13 +71,22 @@ async def _run(parts: list[str], options: Options, cores: machine.Cores) -> bool
     return all_met
 
 
-def _print_setup(with_peers: bool, cores: machine.Cores) -> None:
+def _peers_for(parts: list[str], options: Options) -> list[str]:
+    if options.alone or options.against:
+        return []
+    if "peers" in parts:
+        return list(install.VERSIONS)
+    return ["LiteLLM"] if "team" in parts else []
+
+
+def _print_setup(others: list[str], cores: machine.Cores) -> None:
     versions = {"jan-api": __version__, "Python": platform.python_version()}
     versions |= {
         name: importlib.metadata.version(name) for name in ("Flask", "gunicorn", "urllib3", "msgspec")
     }
-    if with_peers:
-        versions |= {**install.VERSIONS, "Node.js": install.node_version()}
+    versions |= {name: install.VERSIONS[name] for name in others}
+    if "Portkey" in others:
+        versions["Node.js"] = install.node_version()
     pinning = (
         "Each gateway ran on one core." if cores.are_pinned else "The gateways were not pinned to a core."
     )
@@ -81,11 +96,11 @@ def _print_setup(with_peers: bool, cores: machine.Cores) -> None:
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.argument("parts", nargs=-1, type=click.Choice([*_PARTS, *_SCENARIOS, "all"]), metavar="[PART]...")
-@click.option("--alone", is_flag=True, help="peers: measure only jan-api.")
+@click.option("--alone", is_flag=True, help="peers, team: measure only jan-api.")
 @click.option(
     "--against",
     type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
-    help="peers: compare only with this other install's `jan-api` command, such as the last release's.",
+    help="peers, team: compare only with this other install's `jan-api` command, such as the last release's.",
 )
 @click.option(
     "-w",
@@ -96,28 +111,47 @@ def _print_setup(with_peers: bool, cores: machine.Cores) -> None:
     help="peers: only this one.",
 )
 @click.option("--seconds", default=4.0, type=click.FloatRange(0.1), help="peers: per gateway and workload.")
+@click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    default=["usual"],
+    type=click.Choice([*SHAPES, "all"]),
+    callback=lambda _, __, names: [SHAPES[name] for name in (SHAPES if "all" in names else names)],
+    help="team: the boxes and the work.",
+)
+@click.option(
+    "--strategy",
+    "strategies",
+    multiple=True,
+    default=comparison.STRATEGIES,
+    type=click.Choice(comparison.STRATEGIES),
+    help="team: of jan-api's group.",
+)
 @click.option("--case", default="", help="scale: only the inputs with this in their title.")
 @click.option("--requests", default=100_000, type=click.IntRange(1000), help="storm: how many to send.")
 @click.option("--seed", default=1, help="storm: chooses the requests and the faults.")
 def main(parts: tuple[str, ...], **given: object) -> None:
     """Measure jan-api and print Markdown tables. Exits with 1 if a target is missed or a reply is wrong.
 
-    PART is peers (the default), features, scale, endurance or all. Endurance is crowd, idlers, storm,
+    PART is peers (the default), team, features, scale, endurance or all. Endurance is crowd, idlers, storm,
     bulk and mishaps, which can also be named singly.
     """
     options = Options(**given)  # type: ignore[arg-type]
     named = _PARTS if "all" in parts else parts or ("peers",)
     chosen = [each for part in named for each in (_SCENARIOS if part == "endurance" else (part,))]
-    with_peers = "peers" in chosen and not (options.alone or options.against)
-    if with_peers:
-        for peer in install.VERSIONS:
-            install.install(peer)
+    others = _peers_for(chosen, options)
+    for peer in others:
+        install.install(peer)
+    if "team" in chosen:
+        comparison.install(options.shapes)
+    if others:
         machine.leave_the_network()
     # The servers have sessions of their own, so they end only if this process gets to clean up.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     cores = machine.Cores()
-    _print_setup(with_peers, cores)
+    _print_setup(others, cores)
     try:
         sys.exit(0 if asyncio.run(_run(chosen, options, cores)) else 1)
     except WrongReply as problem:

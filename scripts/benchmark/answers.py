@@ -38,8 +38,18 @@ def _chunk(delta: Json, finish: str | None = None) -> bytes:
     return _frame(_chat_object("chat.completion.chunk", [choice]))
 
 
-def _chat_usage(tokens: int) -> Json:
-    return {"prompt_tokens": 100, "completion_tokens": tokens, "total_tokens": 100 + tokens}
+def llama_end(prompt_tokens: int, cached: int, tokens: int, timings: Json, with_usage: bool) -> list[bytes]:
+    """How llama-server ends a stream: its timings ride on the last chunk."""
+    usage = _chat_usage(tokens, prompt_tokens) | {"prompt_tokens_details": {"cached_tokens": cached}}
+    chunks = [_chat_object("chat.completion.chunk", [{"index": 0, "delta": {}, "finish_reason": "stop"}])]
+    if with_usage:
+        chunks.append(_chat_object("chat.completion.chunk", [], usage=usage))
+    chunks[-1]["timings"] = timings
+    return [*map(_frame, chunks), b"data: [DONE]\n\n"]
+
+
+def _chat_usage(tokens: int, prompt: int = 100) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": tokens, "total_tokens": prompt + tokens}
 
 
 def _chat_end(finish: str, tokens: int) -> tuple[bytes, ...]:

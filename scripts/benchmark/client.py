@@ -1,6 +1,7 @@
 """The load's HTTP client. While the clock runs it only collects bytes; they are parsed afterwards."""
 
 import asyncio
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from . import wire
 from .script import Script
 
 DEADLINE_SECONDS = 120
+_MODEL_FIELD = re.compile(rb'"model":"[^"]*"')
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Request:
     script: Script = field(default_factory=Script)
     # The least that the upstream must receive, in bytes.
     payload: int = 0
+    # What the reply's first token looks like on the wire, if it may be less than the script's whole tag.
+    first_token: bytes = b""
 
     @classmethod
     def posting(cls, path: str, body: Any, script: Script) -> "Request":
@@ -33,16 +37,22 @@ class Request:
 class Address:
     port: int
     headers: Mapping[str, str] = field(default_factory=dict)
+    # For a gateway that has its own start for every path, and its own name for the model.
+    prefix: str = ""
+    model: str = ""
 
     def bytes_of(self, request: Request, *more_headers: str) -> bytes:
+        body = request.body
+        if self.model:
+            body = _MODEL_FIELD.sub(b'"model":%s' % encode(self.model), body, count=1)
         lines = [
-            f"{'POST' if request.body else 'GET'} {request.path} HTTP/1.1",
+            f"{'POST' if body else 'GET'} {self.prefix}{request.path} HTTP/1.1",
             f"Host: 127.0.0.1:{self.port}",
         ]
-        if request.body:
-            lines += ["Content-Type: application/json", f"Content-Length: {len(request.body)}"]
+        if body:
+            lines += ["Content-Type: application/json", f"Content-Length: {len(body)}"]
         lines += [f"{name}: {value}" for name, value in self.headers.items()]
-        return "\r\n".join([*lines, *more_headers, "", ""]).encode() + request.body
+        return "\r\n".join([*lines, *more_headers, "", ""]).encode() + body
 
 
 class Exchange:
@@ -58,7 +68,7 @@ class Exchange:
         self.begun = asyncio.Event()
         self.ended = asyncio.Event()
         self._received = bytearray()
-        self._tag = request.script.tag.encode()
+        self._tag = request.first_token or request.script.tag.encode()
         self._began_at = time.perf_counter()
 
     @property

@@ -41,7 +41,7 @@ async def run(rig: Rig) -> bool:
 async def _limited_key_ms(rig: Rig) -> float:
     """One gateway serves both keys in turn. Its records cost the same for each, and so cancel out."""
     home = rig.new_home()
-    key = stores.add_keys(home, 1, models=(MODEL,), rpm=10**7, tokens_per_day=10**12, concurrency=100)
+    (key,) = stores.add_keys(home, 1, models=(MODEL,), rpm=10**7, tokens_per_day=10**12, concurrency=100)
     ours = await rig.start_ours(home=home)
     make = functools.partial(WORKLOADS["small"].request, Author())
     clock = ours.meter.cpu_clock()

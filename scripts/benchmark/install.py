@@ -11,7 +11,12 @@ from pathlib import Path
 import platformdirs
 
 CACHE = platformdirs.user_cache_path("jan-api-bench")
-VERSIONS = {"Portkey": "1.15.2", "claude-code-router": "2.0.0", "LiteLLM": "1.114.3"}
+VERSIONS = {
+    "Portkey": "1.15.2",
+    "claude-code-router": "2.0.0",
+    "LiteLLM": "1.114.3",
+    "TensorZero": "2026.6.0",
+}
 NODE_MAJOR = 22
 
 _NPM_PACKAGES = {
@@ -37,19 +42,23 @@ def install(peer: str) -> None:
         flags = ("--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error")
         _run(["npm", "install", "--prefix", folder, *flags, f"{package}@{VERSIONS[peer]}", *pins])
     else:
-        _install_litellm(folder, VERSIONS[peer])
+        _run([sys.executable, "-m", "venv", folder])
+        _pip_install(folder, f"{peer.lower()}=={VERSIONS[peer]}")
+    if peer == "LiteLLM":
+        _add_litellm_proxy(folder)
     (folder / "installed").touch()
 
 
-def _install_litellm(folder: Path, version: str) -> None:
+def _pip_install(folder: Path, *requirements: str) -> None:
+    _run([folder / "bin/pip", "install", "--quiet", "--disable-pip-version-check", *requirements])
+
+
+def _add_litellm_proxy(folder: Path) -> None:
     """`litellm[proxy]` without its enterprise add-on, which has a commercial licence and is not needed."""
-    _run([sys.executable, "-m", "venv", folder])
-    pip_install = (folder / "bin/pip", "install", "--quiet", "--disable-pip-version-check")
-    _run([*pip_install, f"litellm=={version}"])
-    (metadata,) = folder.glob(f"lib/python*/site-packages/litellm-{version}.dist-info")
+    (metadata,) = folder.glob("lib/python*/site-packages/litellm-*.dist-info")
     requirements = Distribution.at(metadata).requires or []
     proxy = [line for line in requirements if "extra == 'proxy'" in line and "enterprise" not in line]
-    _run([*pip_install, *(re.sub(r"(;|and) extra == 'proxy'", "", line) for line in proxy)])
+    _pip_install(folder, *(re.sub(r"(;|and) extra == 'proxy'", "", line) for line in proxy))
 
 
 def find_node() -> str:

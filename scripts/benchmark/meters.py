@@ -52,6 +52,10 @@ class Meter:
     def open_files(self) -> int:
         return sum(process.num_fds() for process in self.processes())
 
+    def listening_port(self) -> int | None:
+        connections = self._root.net_connections("tcp")
+        return next((found.laddr.port for found in connections if found.status == psutil.CONN_LISTEN), None)
+
     def remote_ports(self) -> list[int]:
         """One for each TCP connection that is still held open."""
         connections = (found for process in self.processes() for found in process.net_connections("tcp"))

@@ -20,6 +20,8 @@ _CLIENTS = 16
 # Requests. Node's compiler takes over 4,000 to settle, and by then it has halved Portkey's cost.
 _FIRST_WARM_UP = 6000
 _WORKLOAD_WARM_UP = 1000
+# It is compiled, and has a target of its own.
+_RUST_PEER = "TensorZero"
 
 
 @dataclass
@@ -52,7 +54,7 @@ async def run(rig: Rig, workloads: Sequence[Workload], seconds: float, alone: bo
     progress(f"jan-api's worker is process {contenders[0].meter.processes()[-1].pid}")
     for contender in [] if alone else contenders:
         progress(f"Warming up {contender.name}")
-        hello = Workload("", 0, contender.dialects[0])
+        hello = Workload("", contender.dialects[0])
         await _warm_up(contender, functools.partial(hello.request, Author()), _FIRST_WARM_UP, cpu_seconds=15)
     results: Results = {}
     for workload in workloads:
@@ -157,12 +159,16 @@ def _findings(ours: Contender, results: Results, memory: dict[str, float]) -> li
     findings = []
 
     def compare(what: str, costs: dict[str, float], target: float) -> None:
-        if peers := {name: cost for name, cost in costs.items() if name != OURS}:
+        if peers := {name: cost for name, cost in costs.items() if name not in (OURS, _RUST_PEER)}:
             best = min(peers, key=peers.__getitem__)
             findings.append(at_least(f"{what}: {best} ÷ {OURS}", peers[best] / costs[OURS], target))
 
     for workload, row in results.items():
-        compare(workload.title, {name: result.cpu_seconds for name, result in row.items()}, workload.target)
+        costs = {name: result.cpu_seconds for name, result in row.items()}
+        compare(workload.title, costs, 4 if workload.is_agent else 2)
+        if _RUST_PEER in costs:
+            what, ratio = f"{workload.title}: {_RUST_PEER} ÷ {OURS}", costs[_RUST_PEER] / costs[OURS]
+            findings.append(at_least(what, ratio, 2.5) if workload.is_agent else Finding(what, figure(ratio)))
     compare("Memory after the run", memory, 2.5)
     for workload, row in results.items():
         if not workload.pace:

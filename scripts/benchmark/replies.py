@@ -68,8 +68,7 @@ def _read(exchange: Exchange) -> tuple[str, str]:
         return "", _error_message(decode(exchange.body), route)
     if "event-stream" not in exchange.headers["content-type"]:
         return _whole_text(decode(exchange.body), route, exchange.request.script), ""
-    lines = (line[5:].strip() for line in exchange.body.split(b"\n") if line.startswith(b"data:"))
-    events = [_DONE if line == b"[DONE]" else decode(line) for line in lines]
+    events = events_of(exchange)
     piece_of, last_type = _STREAMS.get(route, (_chat_piece, "[DONE]"))
     text = "".join(map(piece_of, events))
     for event in events[-2:]:
@@ -80,6 +79,11 @@ def _read(exchange: Exchange) -> tuple[str, str]:
     if events[-1].get("type") != last_type:
         raise WrongReply(f"{exchange.request.path}: the stream ends in {events[-1]}")
     return decode(text)["text"] if exchange.request.script.shape == "argument" else text, ""
+
+
+def events_of(exchange: Exchange) -> list[Json]:
+    lines = (line[5:].strip() for line in exchange.body.split(b"\n") if line.startswith(b"data:"))
+    return [_DONE if line == b"[DONE]" else decode(line) for line in lines]
 
 
 def _error_message(body: Json, route: str) -> str:

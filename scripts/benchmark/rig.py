@@ -62,11 +62,15 @@ class Launch:
     dialects: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict)
+    prefix: str = ""
+    model: str = ""
+    # It cannot be told where to listen.
+    picks_port: bool = False
 
 
 class Rig(contextlib.AbstractAsyncContextManager["Rig"]):
     def __init__(self, cores: Cores | None = None) -> None:
-        self._for_gateway = cores.for_gateway if cores else contextlib.nullcontext
+        self.for_gateway = cores.for_gateway if cores else contextlib.nullcontext
         self._cleanup = contextlib.ExitStack()
         self._upstream_port = free_port()
         self.upstream_url = f"http://127.0.0.1:{self._upstream_port}"
@@ -100,36 +104,47 @@ class Rig(contextlib.AbstractAsyncContextManager["Rig"]):
         self, tables: str = "", *, server: str = "", home: Home | None = None, program: Path | None = None
     ) -> Contender:
         """`jan-api serve` with a key and two providers; everything else is as shipped."""
-        config = (
-            f'[server]\napi_key = "{KEY}"\n{server}\n'
-            + self.provider("chat", prompts.MODEL)
-            + self.provider("messages", ANTHROPIC_MODEL, "anthropic")
-            + tables
+        providers = self.provider("chat", prompts.MODEL) + self.provider(
+            "messages", ANTHROPIC_MODEL, "anthropic"
         )
+        return await self.start_configured(f"{server}\n{providers}{tables}", home, program)
+
+    async def start_configured(
+        self, config: str, home: Home | None, program: Path | None, hello: Request | None = None
+    ) -> Contender:
+        """`config` goes on from the key in the table `[server]`. It has started once it answers `hello`."""
+        config = f'[server]\napi_key = "{KEY}"\n{config}'
         began = time.perf_counter()
-        with self._for_gateway():
+        with self.for_gateway():
             gateway = Gateway(home or self.new_home(), config, **({"program": [program]} if program else {}))
         return await self._adopt(
-            Contender(OTHER if program else OURS, gateway, Address(gateway.port, with_key(KEY))), began
+            Contender(OTHER if program else OURS, gateway, Address(gateway.port, with_key(KEY))), began, hello
         )
 
-    async def start_peer(self, name: str, prepare: Callable[[Path, int, str], Launch]) -> Contender:
+    async def start_peer(
+        self, name: str, prepare: Callable[[Path, int, str], Launch], hello: Request | None = None
+    ) -> Contender:
         home, port = self.new_home(), free_port()
         launch = prepare(home.path, port, self.upstream_url)
         began = time.perf_counter()
-        with self._for_gateway():
+        with self.for_gateway():
             service = Service(
                 launch.command, home.path / "log", env={**home.env, **launch.env}, cwd=home.path
             )
-        address = Address(port, {**with_key(KEY), **launch.headers})
-        return await self._adopt(Contender(name, service, address, launch.dialects), began)
+        if launch.picks_port:
+            self._cleanup.callback(service.kill)
+            port = service.wait_until(Meter(service.pid).listening_port, f"{name} to listen")
+        address = Address(port, {**with_key(KEY), **launch.headers}, launch.prefix, launch.model)
+        return await self._adopt(Contender(name, service, address, launch.dialects), began, hello)
 
     async def tell_upstream(self, path: str) -> dict[str, Any]:
         return replies.check_status(await ask_once(self.upstream.address, Request(path)))
 
-    async def _adopt(self, contender: Contender, began: float) -> Contender:
+    async def _adopt(self, contender: Contender, began: float, hello: Request | None = None) -> Contender:
         self._cleanup.callback(contender.stop)
-        hello = prompts.request(contender.dialects[0], prompts.Conversation(), Script(), stream=False)
+        hello = hello or prompts.request(
+            contender.dialects[0], prompts.Conversation(), Script(), stream=False
+        )
         while not (answer := await _try_asking(contender.address, hello)):
             if contender.service.process.poll() is not None or time.perf_counter() > began + _START_SECONDS:
                 raise RuntimeError(f"{contender.name} did not start:\n{contender.service.log[-4000:]}")

@@ -61,7 +61,7 @@ async def run(rig: Rig, only: str) -> bool:
 
 async def _measure(rig: Rig, case: Case, size: int) -> Cost:
     home = rig.new_home()
-    key = stores.add_keys(home, size) if case.with_keys else ""
+    key = stores.add_keys(home, size)[-1] if case.with_keys else ""
     ours = await rig.start_ours(case.tables(size), home=home)
     with Connection(Address(ours.address.port, with_key(key)) if key else ours.address) as connection:
         if case.warm_up:

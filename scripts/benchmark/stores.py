@@ -14,15 +14,14 @@ from tests.support.home import Home
 _BATCH = 10_000
 
 
-def add_keys(home: Home, count: int, **limits: Any) -> str:
-    """The last of the new keys."""
+def add_keys(home: Home, count: int, **limits: Any) -> list[str]:
     keys = [f"sk-bench-{number:032}" for number in range(count)]
     with KeyFile(home.path / "data").edit() as stored:
         for number, key in enumerate(keys):
             stored.append(
                 StoredKey(name=f"key-{number}", sha256=digest(key), created=datetime.now(UTC), **limits)
             )
-    return keys[-1]
+    return keys
 
 
 def add_usage(home: Home, rows: int, days: int) -> None:

@@ -151,7 +151,7 @@ def _loop_turn(script: Script, opening: str, request: dict[str, Any]) -> list[by
     return [*frames.start, frames.carrying(opening + " ".join(results)), *frames.end]
 
 
-class _Connection(asyncio.StreamReaderProtocol):
+class Connection(asyncio.StreamReaderProtocol):
     """Drops an answer as soon as its reader leaves, so that `busy` shows what the gateway still holds."""
 
     def __init__(self, upstream: Upstream) -> None:
@@ -173,7 +173,7 @@ class _Connection(asyncio.StreamReaderProtocol):
 
 
 async def _listen(port: int) -> None:
-    connect = functools.partial(_Connection, Upstream())
+    connect = functools.partial(Connection, Upstream())
     server = await asyncio.get_running_loop().create_server(connect, "127.0.0.1", port, backlog=2048)
     gc.freeze()
     await server.serve_forever()

@@ -10,8 +10,6 @@ from .script import Script
 @dataclass(frozen=True)
 class Workload:
     title: str
-    # The least that the best peer's CPU cost, divided by ours, should be.
-    target: float
     dialect: str = "chat"
     is_agent: bool = False
     stream: bool = False
@@ -27,9 +25,9 @@ class Workload:
 
 PACED_STREAMS = 100
 WORKLOADS = {
-    "small": Workload("Small chat, JSON reply", 1.5),
-    "agent": Workload("130 KB agent request, 24 tools", 4, is_agent=True),
-    "stream": Workload("200-chunk stream", 2, stream=True, tokens=200),
-    "claude": Workload("130 KB `/messages`, translated, streamed", 15, "messages", True, True, 200),
-    "paced": Workload(f"{PACED_STREAMS} paced streams, per token", 2, stream=True, tokens=150, pace=0.02),
+    "small": Workload("Small chat, JSON reply"),
+    "agent": Workload("130 KB agent request, 24 tools", is_agent=True),
+    "stream": Workload("200-chunk stream", stream=True, tokens=200),
+    "claude": Workload("130 KB `/messages`, translated, streamed", "messages", True, True, 200),
+    "paced": Workload(f"{PACED_STREAMS} paced streams, per token", stream=True, tokens=150, pace=0.02),
 }

@@ -1,0 +1,1 @@
+"""The `team` part: how long people wait when they share two boxes."""
