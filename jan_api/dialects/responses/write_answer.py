@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from jan_api.conversation import Json, Prompt, Text, ToolCall
+from jan_api.conversation import Json, Prompt, Reasoning, Text, ToolCall
 from jan_api.dialects.responses.compaction import write_compaction
 from jan_api.dialects.responses.objects import (
     failure_code,
@@ -132,7 +132,12 @@ class ResponsesWriter:
 
     def _write_item(self, block: Output, *, is_cut: bool) -> Json:
         is_cut |= isinstance(block, ToolCall) and not is_json_object(block.arguments)
-        return write_item(block, self._tools, "incomplete" if is_cut else "completed")
+        status = "incomplete" if is_cut else "completed"
+        item = write_item(block, self._tools, status)
+        # Engines put it here. A client that asks for a summary is spared a second copy.
+        if isinstance(block, Reasoning) and block.text and not self._response["reasoning"]["summary"]:
+            item |= {"content": [{"type": "reasoning_text", "text": block.text}], "status": status}
+        return item
 
     def _start_item(self, block: Output) -> bytes:
         self._block, self._pieces, self._before = block, [], b""
