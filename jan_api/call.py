@@ -44,6 +44,10 @@ class Attempt(Struct):
     # The kind of each repair that was made to the request or to the answer.
     repairs: list[str] = []
     usage: Usage = Usage()
+    # In billionths of a dollar; None if it used tokens whose price is unknown.
+    cost: int | None = 0
+    # Whose figure that is: "provider", "config" or "public". Empty if it is free or unknown.
+    priced_by: str = ""
     # Why it failed, in words that hold no prompt; empty if it did not.
     failure: str = ""
     # It made its key or member cool down; the call went on to another member.
@@ -68,6 +72,8 @@ class Call:
         self.is_model_call = False
         self.stream = False
         self.model_asked = ""
+        # The client's header, as it was sent.
+        self.traceparent = ""
         # Names of request fields and tools that no attempt is given.
         self.withheld: list[str] = []
         self.attempts: list[Attempt] = []

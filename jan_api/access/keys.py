@@ -141,8 +141,12 @@ class Keyring:
             if had_key and not (key or self._clients):
                 log.warning("%s.", _NO_KEY_LEFT)
 
+    def clients(self) -> list[Caller]:
+        """Each client key once, however many secrets it has."""
+        return list({caller.name: caller for caller in self._clients.values()}.values())
+
     def limited_keys(self) -> list[str]:
-        return list(dict.fromkeys(it.name for it in self._clients.values() if it.has_limits))
+        return [caller.name for caller in self.clients() if caller.has_limits]
 
     def refresh(self) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""Holds each key to its requests per minute, its concurrency and its quotas, and counts them in memory."""
+"""Holds keys to their rates and concurrency, and keys and providers to their quotas."""
 
 import threading
 import time
@@ -17,11 +17,15 @@ from jan_api.access.quota import (
     Release,
     Settle,
     all_spent,
+    key_budget,
+    token_quota,
     too_frequent,
     too_many_at_once,
+    utc_day,
 )
 from jan_api.config.schema import Server
 from jan_api.errors import GatewayError
+from jan_api.money import Budget, to_usd
 
 if TYPE_CHECKING:
     from jan_api.access.redis_counts import RedisCounts
@@ -43,11 +47,12 @@ class Limits:
             self.shared = redis_counts.RedisCounts(server.redis_url, self._ledger)
         self._counts = self.shared or MemoryCounts(self._ledger)
 
-    def check_countable(self, caller: Caller, several_workers: bool) -> None:
-        if several_workers and not self.shared and caller.has_limits:
+    def check_countable(self, holder: str, several_workers: bool) -> None:
+        """For a key or a provider that has limits."""
+        if several_workers and not self.shared:
             raise GatewayError(
                 503,
-                f"The key `{caller.name}` has limits, which several workers can only keep through Redis. "
+                f"{holder} has limits, which several workers can only keep through Redis. "
                 "Ask the operator to set `server.redis_url`, or to run one worker.",
                 code="limits_unavailable",
                 should_retry=False,
@@ -67,12 +72,46 @@ class Limits:
         if spent and account in self._ledger:
             self._counts.book(account, spent)
 
+    def describe(self, budget: Quota) -> Budget:
+        account, spent = budget.account, self._spent(budget)
+        return Budget(
+            account.kind,
+            account.owner,
+            "day" if account.period is utc_day else "month",
+            limit_usd=to_usd(budget.limit),
+            spent_usd=None if spent is None else to_usd(spent),
+            left_usd=None if spent is None else to_usd(max(budget.limit - spent, 0)),
+            resets_at=account.period(time.time())[1],
+        )
+
+    def left_for(self, caller: Caller) -> dict[str, object]:
+        """For GET /key."""
+        budget, tokens = key_budget(caller), None
+        if quota := token_quota(caller):
+            spent = self._spent(quota)
+            left = None if spent is None else max(quota.limit - spent, 0)
+            tokens = {
+                "limit": quota.limit,
+                "spent": spent,
+                "left": left,
+                "resets_at": utc_day(time.time())[1],
+            }
+        return {"budget": budget and self.describe(budget), "tokens_per_day": tokens}
+
     def problem(self) -> str | None:
         return self.shared.problem if self.shared else None
 
     def close(self) -> None:
         if self.shared:
             self.shared.close()
+
+    def _spent(self, quota: Quota) -> int | None:
+        """In this period, without what is reserved. None while that cannot be found out."""
+        try:
+            self._ledger.open(quota)
+            return self._counts.spent(quota.account)
+        except GatewayError:
+            return None
 
 
 class MemoryCounts:
@@ -101,8 +140,7 @@ class MemoryCounts:
 
     def reserve(self, quota: Quota, amount: int) -> Settle:
         with self._lock:
-            balance = self._ledger.balance(quota.account)
-            left = quota.limit - balance.logged - balance.booked
+            left = quota.limit - self.spent(quota.account)
             if left <= 0:
                 raise all_spent(quota)
             if left <= self._reserved[quota.account]:
@@ -112,6 +150,10 @@ class MemoryCounts:
 
     def book(self, account: Account, spent: int) -> None:
         self._ledger.book(account, spent)
+
+    def spent(self, account: Account) -> int:
+        balance = self._ledger.balance(account)
+        return balance.logged + balance.booked
 
     def _release(self, name: str) -> None:
         with self._lock:

@@ -9,7 +9,17 @@ from msgspec import Raw, Struct
 
 from jan_api.access.keys import ANONYMOUS, Caller, Keyring
 from jan_api.access.limits import Limits
-from jan_api.access.quota import AllReserved, Release, Settle, token_account, token_quota
+from jan_api.access.quota import (
+    PERIODS,
+    Account,
+    AllReserved,
+    Quota,
+    Release,
+    Settle,
+    money_account,
+    token_account,
+    token_quota,
+)
 from jan_api.call import Call
 from jan_api.errors import GatewayError
 
@@ -38,6 +48,8 @@ class Permit:
         self._release: Release | None = None
         self._settle: Settle | None = None
         self._booked = 0
+        # What is set aside of each budget for the attempt that is under way.
+        self._held: dict[Account, Settle] = {}
         # Asked again, since the key may have changed while the body came in.
         self.caller = self._admitted_as = self._identify()
         # Says why a key that was edited may not go on with this call, if it may not.
@@ -81,6 +93,27 @@ class Permit:
             self._settle = None
             settle(self._newly_spent())
 
+    def hold(self, budgets: Sequence[Quota], most: int) -> None:
+        """Raises a 429 or 503, or sets aside of every budget what one attempt may cost, until `pay`."""
+        try:
+            for budget in budgets:
+                self._limits.check_countable(budget.holder, self._several_workers)
+                self._held[budget.account] = self._limits.reserve(budget, most)
+        except GatewayError:
+            self.pay("", 0)
+            raise
+
+    def pay(self, provider: str, cost: int) -> None:
+        """Books an attempt's cost, also where there is no budget just now, since one may come back."""
+        held, self._held = self._held, {}
+        for settle in held.values():
+            settle(cost)
+        if cost:
+            accounts = [money_account("key", self.caller.name, per) for per in PERIODS]
+            for account in (*accounts, money_account("provider", provider, "month")):
+                if account not in held:
+                    self._limits.book(account, cost)
+
     def close(self) -> None:
         self.settle()
         self._limits.book(token_account(self.caller), self._newly_spent())
@@ -95,7 +128,8 @@ class Permit:
 
     def _reserve(self, most_tokens: MostTokens) -> None:
         caller = self.caller
-        self._limits.check_countable(caller, self._several_workers)
+        if caller.has_limits:
+            self._limits.check_countable(f"The key `{caller.name}`", self._several_workers)
         if quota := token_quota(caller):
             self._settle = self._limits.reserve(quota, most_tokens())
 

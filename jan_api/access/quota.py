@@ -3,14 +3,18 @@
 A call is admitted while what was spent, plus what calls in flight may still spend, is under the limit.
 """
 
+import calendar
 import math
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
+from jan_api.access.key_file import BudgetPeriod
 from jan_api.access.keys import Caller
 from jan_api.errors import GatewayError
+from jan_api.money import dollars, to_nanos
 
 MINUTE = 60
 DAY = 86_400
@@ -27,16 +31,27 @@ def utc_day(moment: float) -> tuple[int, int]:
     return start, start + DAY
 
 
+def utc_month(moment: float) -> tuple[int, int]:
+    year, month = time.gmtime(moment)[:2]
+    start = calendar.timegm((year, month, 1, 0, 0, 0))
+    return start, start + calendar.monthrange(year, month)[1] * DAY
+
+
+PERIODS: dict[BudgetPeriod, Period] = {"day": utc_day, "month": utc_month}
+_THIS_PERIOD = {"day": "today", "month": "this month"}
+
+
 class Account(NamedTuple):
-    """What is added up, in whole units. `owner` and `unit` name it in Redis, so each pair has one period."""
+    """What is added up, in whole units. Its other fields name it in Redis, so each unit has one period."""
 
     owner: str
     unit: str
     period: Period
+    kind: Literal["key", "provider"] = "key"
 
 
 class Quota(NamedTuple):
-    """A limit on an account, made afresh from the caller for each reservation."""
+    """A limit on an account, as the key or the config has it at the time of a reservation."""
 
     account: Account
     limit: int
@@ -55,6 +70,27 @@ def token_quota(caller: Caller) -> Quota | None:
         return None
     holder, allowance = f"The key `{caller.name}`", f"{limit:,} tokens for today"
     return Quota(token_account(caller), limit, holder, allowance, "rate_limit_exceeded")
+
+
+def money_account(kind: Literal["key", "provider"], name: str, per: BudgetPeriod) -> Account:
+    """It counts billionths of a dollar."""
+    return Account(name, f"usd-{per}", PERIODS[per], kind)
+
+
+def key_budget(caller: Caller) -> Quota | None:
+    return None if caller.budget is None else _budget("key", caller.name, caller.per, caller.budget)
+
+
+def provider_budget(name: str, usd: float | None) -> Quota | None:
+    return None if usd is None else _budget("provider", name, "month", to_nanos(usd))
+
+
+@lru_cache(maxsize=1024)
+def _budget(kind: Literal["key", "provider"], name: str, per: BudgetPeriod, limit: int) -> Quota:
+    allowance = f"budget of {dollars(limit)} for {_THIS_PERIOD[per]}"
+    return Quota(
+        money_account(kind, name, per), limit, f"The {kind} `{name}`", allowance, "insufficient_quota"
+    )
 
 
 class Balance(NamedTuple):

@@ -135,6 +135,7 @@ class RedisCounts:
             self._redis.register_script(_LEASES + body)
             for body in (_RENEW, _ADMIT, _RELEASE, _TOTAL + _RESERVE, _TOTAL + _RELEASE)
         )
+        self._spent = self._redis.register_script(_LEASES + _TOTAL + "return total")
         self._take_slot = self._redis.register_script(_LEASES + _TAKE_SLOT)
         self._ledger = ledger
         self._lease_ms = int(lease * 1000)
@@ -208,6 +209,10 @@ class RedisCounts:
         self._ledger.book(account, spent)
         self._report_later(_reservation(account, ""))
 
+    def spent(self, account: Account) -> int:
+        self._check_pause()
+        return int(self._run_with_total(self._spent, _reservation(account, "")))
+
     def close(self) -> None:
         self._closed.set()
         self._renewer.join()
@@ -265,10 +270,10 @@ class RedisCounts:
             self._run(self._renew, [key], *names[key])
 
     def _run_with_total(self, script: Script, reservation: _Lease, *arguments: int) -> Any:
-        assert reservation.account
-        owner, unit, _ = reservation.account
-        start, end, logged, booked = self._ledger.balance(reservation.account)
-        keys = (reservation.key, _key(owner, f"{unit}:{start // DAY}"))
+        account = reservation.account
+        assert account
+        start, end, logged, booked = self._ledger.balance(account)
+        keys = (reservation.key, _account_key(account, str(start // DAY)))
         total = (self._process, logged, booked, end - start + DAY)
         return self._run(script, keys, reservation.name, *total, *arguments)
 
@@ -292,13 +297,19 @@ def _key(owner: str, part: str) -> str:
     return f"jan-api:v1:{{{owner}}}:{part}"
 
 
+def _account_key(account: Account, part: str) -> str:
+    # No key's name has a space.
+    owner = account.owner if account.kind == "key" else f"{account.kind} {account.owner}"
+    return _key(owner, f"{account.unit}:{part}")
+
+
 def _reservation(account: Account, name: str) -> _Lease:
-    return _Lease(_key(account.owner, f"{account.unit}:reserved"), name, account)
+    return _Lease(_account_key(account, "reserved"), name, account)
 
 
 def _unavailable() -> GatewayError:
     message = (
-        "This key has limits, and the Redis server that counts them is not available. "
+        "This key or provider has limits, and the Redis server that counts them is not available. "
         "Try again shortly, or ask the operator to check `server.redis_url`."
     )
     return GatewayError(503, message, code="limits_unavailable", retry_after=2 * _PAUSE_SECONDS)

@@ -22,7 +22,8 @@ _COMMANDS = {
     "service": "Run the gateway at login.",
     "keys": "Add, list, edit, rotate and revoke client keys.",
     "approvals": "List or settle tool calls that wait for approval.",
-    "usage": "Report requests and tokens.",
+    "usage": "Report requests, tokens and cost.",
+    "trace": "Show what happened to one call.",
 }
 
 

@@ -38,6 +38,8 @@ class Server(Table, frozen=True, kw_only=True):
     redis_url: str | None = None
     drain_timeout: Seconds = 60
     comment_heartbeats: bool = True
+    # How many of the latest calls keep their bodies in memory.
+    capture: Annotated[int, Meta(ge=0, le=10_000)] = 0
 
 
 class Provider(Table, frozen=True, kw_only=True):
@@ -52,6 +54,8 @@ class Provider(Table, frozen=True, kw_only=True):
     hosted: bool | None = None
     # Calls at once, for each model. None: what the server reports, else no limit.
     slots: Count | None = None
+    # For a UTC month, over all keys.
+    budget: Usd | None = None
     headers: dict[str, str] = {}
     drop_fields: list[str] = []
     first_token_timeout: Seconds | None = None
@@ -92,6 +96,16 @@ class Alias(Table, frozen=True, kw_only=True):
     defaults: dict[str, Any] = {}
 
 
+class TokenPrices(Table, frozen=True, kw_only=True):
+    """For a million tokens."""
+
+    input: Usd
+    output: Usd
+    # None: the same as `input`.
+    cached: Usd | None = None
+    cache_write: Usd | None = None
+
+
 class Model(Table, frozen=True, kw_only=True):
     defaults: dict[str, Any] = {}
     context_window: Count | None = None
@@ -99,6 +113,8 @@ class Model(Table, frozen=True, kw_only=True):
     # None: find out from the upstream's answer.
     vision: bool | None = None
     prefill: bool | None = None
+    # None: the public price, or nothing for a local model.
+    price: TokenPrices | None = None
     # For a managed engine; these win over the engine's own.
     args: list[str] = []
 

@@ -7,22 +7,26 @@ from contextlib import ExitStack
 
 from jan_api.access.keys import Keyring
 from jan_api.access.limits import Limits
+from jan_api.access.quota import Account, key_budget, provider_budget
 from jan_api.access.trust import Trust
 from jan_api.call import Call
 from jan_api.config.schema import Config, Provider
 from jan_api.config.source import ConfigSource
 from jan_api.engines.local import LocalEngines
 from jan_api.engines.protocol import ModelAddress
+from jan_api.money import Budget
 from jan_api.routing.catalog import Catalog
 from jan_api.routing.facts import Target
 from jan_api.routing.kept_ids import KeptIds
 from jan_api.routing.queue import Queue
+from jan_api.runtime.capture import Capture
 from jan_api.runtime.open_calls import OpenCalls
 from jan_api.runtime.reloading import LastGood, Reloader
 from jan_api.runtime.response_store import ResponseStore
 from jan_api.runtime.signatures import SignatureCache
 from jan_api.runtime.worker_rpc import WorkerRpc, keep_from_ageing, owner_pid, run_folder
 from jan_api.telemetry.recorder import Recorder
+from jan_api.telemetry.usage_log import Spender
 from jan_api.tools.toolbox import Toolbox
 from jan_api.upstream.provider import Upstream
 
@@ -52,7 +56,8 @@ class Runtime:
         self.keyring.required |= key_required
         self._remember()
         self.recorder = Recorder(config.server.data_dir, self.run_dir)
-        self.limits = Limits(config.server, lambda it, start: self.recorder.tokens_on_day(it.owner, start))
+        self.limits = Limits(config.server, self._spent_since)
+        self.capture = Capture(config)
         self.queue = Queue(self.limits.shared)
         self.engines = LocalEngines(config, self.run_dir, owner_pid())
         self.toolbox = Toolbox(config.tools, self.run_dir)
@@ -84,6 +89,12 @@ class Runtime:
         parts = (self.recorder, self.catalog, self.toolbox)
         found = [problem for part in parts for problem in part.problems()]
         return [*self.reloader.problems, *self._faults.copy().values(), *access, *found]
+
+    def budgets(self) -> list[Budget]:
+        """Those of the providers, and then of the keys. With Redis, what all gateways have spent of them."""
+        budgets = [provider_budget(name, it.budget) for name, it in self.config.providers.items()]
+        budgets += map(key_budget, self.keyring.clients())
+        return [self.limits.describe(budget) for budget in budgets if budget]
 
     def locate(self, target: Target, call: Call) -> Generator[None, None, tuple[Upstream, str]]:
         """The server behind a target and the id to send it, once a managed engine has loaded the model."""
@@ -122,6 +133,10 @@ class Runtime:
 
         threading.Thread(target=repeat, name="watcher", daemon=True).start()
 
+    def _spent_since(self, account: Account, midnight: int) -> int:
+        spender = Spender(account.kind, account.owner, counts_money=account.unit != "tokens")
+        return self.recorder.spent_since(spender, midnight)
+
     def _review_keys(self) -> None:
         self.keyring.refresh()
         self.calls.review_permits()
@@ -130,6 +145,7 @@ class Runtime:
         # An ExitStack runs every step even if one fails, and the last that is added first: the guards.
         with ExitStack() as steps:
             steps.callback(self._replace_catalog, config)
+            steps.callback(self.capture.reconfigure, config)
             steps.callback(self.engines.reconfigure, config)
             steps.callback(self.toolbox.reconfigure, config.tools)
             self.keyring.reconfigure(config.server)

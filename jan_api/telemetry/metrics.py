@@ -8,12 +8,13 @@ import json
 import sqlite3
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from types import SimpleNamespace
 
+from jan_api.money import Budget, to_usd
 from jan_api.telemetry.row import Finished
 
 # A metric's name, then the values of its labels. A histogram's last value is a bucket's index, or "sum".
@@ -25,6 +26,8 @@ _COUNTERS = {
     "errors": ("Model calls that failed. A client that left is no failure.", ("route", "model", "status")),
     "tokens": ("Tokens used. Input includes cached tokens.", ("model", "key", "type")),
     "cached_tokens": ("Input tokens that the upstream had cached.", ("model", "key")),
+    "cost_usd": ("What the tokens with a known price cost.", ("model", "key")),
+    "unpriced_tokens": ("Input and output tokens whose cost is unknown.", ("model", "key")),
     "failovers": ("Times that a call moved on from this member to another.", ("model",)),
     "cooldowns": ("Times that a call made this member, or a key of it, cool down.", ("model",)),
     "repairs": ("Attempts whose request or answer needed this kind of repair.", ("model", "kind")),
@@ -40,6 +43,10 @@ _GAUGES = {
     "requests_queued": "Those of them that wait for a slot.",
     "workers": "Workers that answered this scrape.",
     "problems": "Warnings at the top of the status page, such as a usage log that cannot be written.",
+}
+_BUDGET_GAUGES = {
+    "limit_usd": "The budget of a key or a provider.",
+    "spent_usd": "What has been spent of it in this UTC day or month.",
 }
 
 _ADD = """
@@ -85,6 +92,11 @@ def _count(finished: Iterable[Finished]) -> dict[Series, float]:
                 counts["tokens", model, key, "input"] += kept.input_tokens
                 counts["tokens", model, key, "output"] += kept.output_tokens
                 counts["cached_tokens", model, key] += kept.cached_tokens
+            if kept.cost_nanos is None:
+                counts["unpriced_tokens", model, key] += kept.input_tokens + kept.output_tokens
+            elif kept.cost_nanos:
+                # Whole billionths until they are written out.
+                counts["cost_usd", model, key] += kept.cost_nanos
             if attempt.failed_over:
                 counts["failovers", model] += 1
             if attempt.cooled:
@@ -110,7 +122,12 @@ def _count(finished: Iterable[Finished]) -> dict[Series, float]:
     return counts
 
 
-def write_metrics(counts: Mapping[Series, float], gauges: Mapping[str, int], up: Mapping[str, bool]) -> bytes:
+def write_metrics(
+    counts: Mapping[Series, float],
+    gauges: Mapping[str, int],
+    up: Mapping[str, bool],
+    budgets: Sequence[Budget] = (),
+) -> bytes:
     # Not at the top: a gateway that nobody scrapes does without the library's memory.
     from prometheus_client import core, generate_latest
 
@@ -119,7 +136,8 @@ def write_metrics(counts: Mapping[Series, float], gauges: Mapping[str, int], up:
         families.append(counter := core.CounterMetricFamily(f"jan_api_{name}", meaning, labels=labels))
         for series, count in counts.items():
             if series[0] == name:
-                counter.add_metric([str(value) for value in series[1:]], count)
+                value = to_usd(int(count)) if name == "cost_usd" else count
+                counter.add_metric([str(label) for label in series[1:]], value)
     bounds = [*(str(float(bound)) for bound in _BUCKET_SECONDS), "+Inf"]
     for name, meaning in _HISTOGRAMS.items():
         families.append(histogram := core.HistogramMetricFamily(f"jan_api_{name}", meaning, labels=["model"]))
@@ -128,6 +146,12 @@ def write_metrics(counts: Mapping[Series, float], gauges: Mapping[str, int], up:
             histogram.add_metric([model], list(zip(bounds, running, strict=True)), counts[name, model, "sum"])
     for name, meaning in _GAUGES.items():
         families.append(core.GaugeMetricFamily(f"jan_api_{name}", meaning, gauges[name]))
+    for name, meaning in _BUDGET_GAUGES.items():
+        gauge = core.GaugeMetricFamily(f"jan_api_budget_{name}", meaning, labels=["kind", "name", "per"])
+        families.append(gauge)
+        for budget in budgets:
+            if (usd := getattr(budget, name)) is not None:
+                gauge.add_metric([budget.kind, budget.name, budget.per], usd)
     meaning = "1 while a provider or a managed engine can be reached."
     families.append(reachable := core.GaugeMetricFamily("jan_api_upstream_up", meaning, labels=["upstream"]))
     for name, is_up in up.items():

@@ -14,7 +14,7 @@ from jan_api.log import log_problem
 from jan_api.telemetry.metrics import SharedCounts
 from jan_api.telemetry.request_log import write_lines
 from jan_api.telemetry.row import Finished, Row, row_of
-from jan_api.telemetry.usage_log import UsageWriter, open_for_reading, tokens_on_day, usage_path
+from jan_api.telemetry.usage_log import Spender, UsageWriter, open_for_reading, spent_since, usage_path
 
 # An open status page asks for this all day, which would bury every other line.
 _POLLED_ROUTE = "/status/data"
@@ -54,13 +54,13 @@ class Recorder:
             self._rows.add(row)
             self._uncounted.add(finished)
 
-    def tokens_on_day(self, key_name: str, midnight: int) -> int:
-        """Input and output tokens, saved or not. Raises OSError if the usage log cannot be read."""
+    def spent_since(self, spender: Spender, midnight: int) -> int:
+        """Saved or not. Raises OSError if the usage log cannot be read."""
         # These first, or a row that is saved meanwhile would be in neither place.
-        waiting = [row for row in self.unsaved() if row.key_name == key_name and row.ended_at >= midnight]
+        waiting = self.unsaved()
         try:
             with contextlib.closing(open_for_reading(self.usage_path, timeout=1)) as db:
-                return tokens_on_day(db, midnight, key_name, waiting)
+                return spent_since(db, spender, midnight, waiting)
         except (OSError, sqlite3.Error) as error:
             raise OSError(f"the usage log {self.usage_path} cannot be read: {error}") from None
 

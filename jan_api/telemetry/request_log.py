@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from functools import lru_cache
 
+from jan_api.money import cost_in_words
 from jan_api.telemetry.row import Finished
 from jan_api.telemetry.text import NAME_LIMIT, printable
 
@@ -62,6 +63,8 @@ def _fields(call: Finished) -> str:
     text += f" duration={round(row.duration_ms)}ms"
     if row.model_used or row.input_tokens:
         text += f" in={row.input_tokens} cached={row.cached_tokens} out={row.output_tokens}"
+    if row.cost_nanos:
+        text += f" cost={cost_in_words(row.cost_nanos, is_partial=row.unpriced_tokens > 0)}"
     if row.attempts > 1:
         text += f" attempts={row.attempts}"
     if len(row.attempt_list) > 1:

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from jan_api.call import Attempt, Call, ToolRun
 from jan_api.errors import CLIENT_LEFT
+from jan_api.money import known_cost
 from jan_api.telemetry.text import NAME_LIMIT, without_keys
 
 _FAILURE_LIMIT = 600
@@ -26,6 +27,13 @@ class AttemptRow(Struct, gc=False):
     ended_ms: float | None
     # Their kinds, with commas between.
     repairs: str = ""
+    # Billionths of a dollar, at the prices of that moment. None is unknown.
+    cost_nanos: int | None = None
+    priced_by: str = ""
+    cache_write_tokens: int = 0
+    # Later than `began_ms` if its model had to be loaded.
+    sent_ms: float | None = None
+    dropped: str = ""
 
 
 class Row(Struct, gc=False):
@@ -55,6 +63,14 @@ class Row(Struct, gc=False):
     attempt_list: list[AttemptRow]
     # Its waits for a slot.
     queued_ms: float | None = None
+    # What its attempts are known to have cost, and the input and output tokens that this covers.
+    cost_nanos: int | None = None
+    priced_tokens: int | None = None
+
+    @property
+    def unpriced_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens - (self.priced_tokens or 0)
+
     # What became of each tool call that waited for an operator, with commas between.
     approvals: str | None = None
 
@@ -76,13 +92,17 @@ class Finished(Struct, gc=False):
 def row_of(call: Call, seconds: float) -> Row:
     """The call as it stands `seconds` after it began. Its model, tokens and first token are its attempts'."""
     attempts = list(map(_attempt_row, call.attempts))
-    sent = input_tokens = cached_tokens = output_tokens = 0
+    sent = input_tokens = cached_tokens = output_tokens = cost = unpriced = 0
     first_token_ms = None
     for attempt, record in zip(attempts, call.attempts, strict=True):
         sent += attempt.dialect != ""
         input_tokens += attempt.input_tokens
         cached_tokens += attempt.cached_tokens
         output_tokens += attempt.output_tokens
+        if attempt.cost_nanos is None:
+            unpriced += attempt.input_tokens + attempt.output_tokens
+        else:
+            cost += attempt.cost_nanos
         # The client never saw the output of an attempt that another took over from.
         if first_token_ms is None and not record.failed_over:
             first_token_ms = attempt.first_token_ms
@@ -107,6 +127,8 @@ def row_of(call: Call, seconds: float) -> Row:
         _milliseconds(seconds),
         attempts,
         _milliseconds(queued) if queued else None,
+        known_cost(cost, unpriced),
+        input_tokens + output_tokens - unpriced,
         ",".join([run.approval for run in call.tool_runs if run.approval]) or None,
     )
 
@@ -124,6 +146,11 @@ def _attempt_row(attempt: Attempt) -> AttemptRow:
         attempt.first_output and _milliseconds(attempt.first_output),
         attempt.ended and _milliseconds(attempt.ended),
         ",".join(attempt.repairs),
+        attempt.cost,
+        attempt.priced_by,
+        usage.cache_written if 0 <= usage.cache_written < _MOST_TOKENS else 0,
+        _milliseconds(attempt.sent) if attempt.sent else None,
+        without_keys(",".join(attempt.dropped), NAME_LIMIT) if attempt.dropped else "",
     )
 
 

@@ -21,7 +21,11 @@ def printable(text: str, limit: int | None = None) -> str:
 
 def without_keys(text: str, limit: int) -> str:
     """Printable too. A key gets pasted into a client's model setting now and then."""
-    return printable(_KEY.sub("[key]", text) if "jan-" in text else text, limit)
+    return printable(hide_keys(text), limit)
+
+
+def hide_keys(text: str) -> str:
+    return _KEY.sub("[key]", text) if "jan-" in text else text
 
 
 def safe_path(path: str, secret: str | None) -> str:

@@ -1,7 +1,7 @@
 """The usage log, an SQLite file: its format, how rows get in and expire, and the questions put to it.
 
 `calls` has a row for each call, with its attempts as JSON in one column. `totals` has running sums, so that
-a report's cost follows the number of keys and models, and not of calls.
+a report's time follows the number of keys and models, and not of calls. Its sums for days never expire.
 
 To keep something new, add a field at the end of `Row` or `AttemptRow`; to sum it, name it in `_PER_CALL` or
 `_PER_ATTEMPT`, and in `Totals`. Tables, migration and queries follow. Older rows have None for it.
@@ -11,25 +11,31 @@ import contextlib
 import math
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, convert
 from msgspec.json import decode, encode
 from msgspec.structs import astuple, fields
 
 from jan_api.errors import CLIENT_LEFT
+from jan_api.money import known_cost, to_usd
 from jan_api.telemetry.row import AttemptRow, Row
 
 Grouping = Literal["key", "model", "day"]
 
 VERSION = 2
 KEPT_DAYS = 90
+# Stands for the id of the call that ended last.
+LATEST = "latest"
 # The spans of time that `totals` has sums for.
 _SPANS = MINUTE, HOUR, DAY = 60, 3_600, 86_400
-# It adds each call up three times over, by these names. Pairs of key and model would be too many.
-_NAMES = {"key": "key_name", "model": "model", "all": "''"}
+# It adds each call up four times over, by these names. No key's name has a space.
+_NAMES = {"key": "key_name", "model": "model", "all": "''", "pair": "key_name || ' ' || model"}
+# By the minute, pairs would be nearly as many as calls.
+_SPANS_OF: dict[str, Sequence[int]] = {**dict.fromkeys(_NAMES, _SPANS), "pair": (HOUR, DAY)}
+NEVER = DAY * 2**24
 
 _FAILED = f"status >= 400 AND status != {CLIENT_LEFT}"
 _TIMED = "status < 400 AND first_token_ms IS NOT NULL"
@@ -44,7 +50,7 @@ _PER_CALL = {
     "duration_ms": f"({_TIMED}) * duration_ms",
 }
 # What each attempt adds to those of its own model. The call's column of the same name holds their sum.
-_PER_ATTEMPT = ("input_tokens", "cached_tokens", "output_tokens")
+_PER_ATTEMPT = ("input_tokens", "cached_tokens", "output_tokens", "cost_nanos", "priced_tokens")
 _SUMS = (*_PER_CALL, *_PER_ATTEMPT)
 _SUMMED = ", ".join(f"coalesce(sum({name}), 0) AS {name}" for name in _SUMS)
 
@@ -58,6 +64,9 @@ _CALL_COLUMNS = ", ".join(Row.__struct_fields__)
 _OF_ATTEMPT = {
     name: f"json_extract(value, '$[{at}]')" for at, name in enumerate(AttemptRow.__struct_fields__)
 }
+_OF_ATTEMPT["priced_tokens"] = "({cost_nanos} IS NOT NULL) * ({input_tokens} + {output_tokens})".format_map(
+    _OF_ATTEMPT
+)
 # A new log starts with no more than this, and gets its other columns as an old one does.
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS calls (id TEXT, ended_at REAL);
@@ -110,7 +119,7 @@ def open_empty() -> sqlite3.Connection:
 
 
 def _migrate(db: sqlite3.Connection) -> sqlite3.Connection:
-    """Adds what the file lacks, all or nothing. No row is touched, so it is quick at any size."""
+    """Adds what the file lacks, all or nothing. Format 1's calls are read once, to sum them by pairs."""
     with db:
         # Workers that start together take turns from here on, and the later ones find nothing missing.
         db.executescript(f"BEGIN IMMEDIATE; {_SCHEMA}")
@@ -120,6 +129,8 @@ def _migrate(db: sqlite3.Connection) -> sqlite3.Connection:
                 db.execute(f"ALTER TABLE {table} ADD COLUMN {name} {types[name]}")
         for statement in _DERIVED.split(";"):
             db.execute(statement)
+        if not _has_pairs(db):
+            db.execute(_add_to_totals({"pair": _SPANS_OF["pair"]}), {"last": 0})
     return db
 
 
@@ -129,6 +140,10 @@ def _check_version(db: sqlite3.Connection) -> int:
     if version > VERSION:
         raise sqlite3.DatabaseError(f"it has format {version}, from a newer jan-api; upgrade this one")
     return version
+
+
+def _has_pairs(db: sqlite3.Connection) -> bool:
+    return db.execute("SELECT 1 FROM totals WHERE kind = 'pair'").fetchone() is not None
 
 
 def _missing_columns(db: sqlite3.Connection, table: str) -> list[str]:
@@ -191,7 +206,7 @@ class UsageWriter:
                 old = "SELECT rowid FROM calls WHERE ended_at < ? LIMIT ?"
                 deleted = db.execute(f"DELETE FROM calls WHERE rowid IN ({old})", (cutoff, _EXPIRED_AT_ONCE))
                 if deleted.rowcount < _EXPIRED_AT_ONCE:
-                    every = f"kind IN {tuple(_NAMES)} AND span IN {_SPANS}"
+                    every = f"kind IN {tuple(_NAMES)} AND span IN {MINUTE, HOUR}"
                     db.execute(f"DELETE FROM totals WHERE {every} AND start < ?", (cutoff,))
                     self._expired_before = cutoff
 
@@ -243,26 +258,33 @@ def _shares(condition: str) -> str:
     FROM calls, json_each(attempt_list) WHERE {condition} AND {has_several} AND ({" OR ".join(spent)})"""
 
 
-_NAMED = (f"SELECT '{kind}' AS kind, {name} AS name, * FROM minutes" for kind, name in _NAMES.items())
-_ADD_TO_TOTALS = f"""
-WITH minutes AS (
-    SELECT start, key_name, model, {_SUMMED} FROM ({_shares("calls.rowid > :last")}) GROUP BY 1, 2, 3
-), spans (span) AS (VALUES {", ".join(f"({span})" for span in _SPANS)})
-INSERT INTO totals (kind, span, start, name, {", ".join(_SUMS)})
-SELECT kind, span, start / span * span, name, {", ".join(_SUMS)}
-FROM ({" UNION ALL ".join(_NAMED)}) CROSS JOIN spans WHERE true
-ON CONFLICT (kind, span, start, name)
-DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in _SUMS)}
-"""
+def _add_to_totals(spans_of: Mapping[str, Sequence[int]]) -> str:
+    """A statement that adds the calls after the row `:last` to these kinds of sums."""
+    sums = ", ".join(_SUMS)
+    parts = (
+        f"SELECT '{kind}', {span}, start / {span} * {span}, {_NAMES[kind]}, {sums} FROM minutes WHERE true"
+        for kind, spans in spans_of.items()
+        for span in spans
+    )
+    return f"""
+    WITH minutes AS (
+        SELECT start, key_name, model, {_SUMMED} FROM ({_shares("calls.rowid > :last")}) GROUP BY 1, 2, 3
+    )
+    INSERT INTO totals (kind, span, start, name, {sums}) {" UNION ALL ".join(parts)}
+    ON CONFLICT (kind, span, start, name)
+    DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in _SUMS)}"""
+
+
+_ADD_TO_TOTALS = _add_to_totals(_SPANS_OF)
 
 
 # Reading
 
 
 class Totals(Struct):
-    """One line of a report. `name` is a key, a model, a day, or the start of a step in a series."""
+    """One line of a report. `name` is a key, a model, a day, several of those, or the start of a step."""
 
-    name: str | int
+    name: str | int | tuple[str, ...]
     requests: int = 0
     errors: int = 0
     cancelled: int = 0
@@ -272,6 +294,9 @@ class Totals(Struct):
     tool_calls: int = 0
     mean_first_token_ms: float | None = None
     mean_duration_ms: float | None = None
+    # It leaves out the unpriced tokens, and is None if there is nothing else to pay for.
+    cost_usd: float | None = 0.0
+    unpriced_tokens: int = 0
 
 
 class Report(Struct):
@@ -279,68 +304,133 @@ class Report(Struct):
     total: Totals
 
 
-def report(db: sqlite3.Connection, since: float, by: Grouping) -> Report:
-    """Days come in order; keys and models with the most tokens come first."""
-    if by == "day":
-        sums = _sum_since(db, since, "all", DAY)
-        groups = [_totals(time.strftime("%Y-%m-%d", time.gmtime(day)), values) for day, *values in sums]
-    else:
-        sums = _sum_since(db, since, by)
-        groups = [_totals(name, values) for name, *values in sums]
-        groups.sort(key=lambda group: (-group.input_tokens - group.output_tokens, -group.requests))
-    overall = [sum(row[column] for row in sums) for column in range(1, len(_SUMS) + 1)]
-    return Report(groups, _totals("total", overall))
+def report(
+    db: sqlite3.Connection, since: float, by: Grouping | tuple[Grouping, ...], until: float = NEVER
+) -> Report:
+    """Days come in order. Among keys and models the dearest come first, and then those with most tokens."""
+    columns = (by,) if isinstance(by, str) else by
+    kinds: list[str] = [kind for kind in ("key", "model") if kind in columns] or ["all"]
+    found = _sum(db, since, until, "pair" if len(kinds) > 1 else kinds[0], DAY if "day" in columns else 0)
+    lines = []
+    for start, name, *values in found:
+        names = dict(zip(kinds, name.split(" ", len(kinds) - 1), strict=True))
+        names["day"] = time.strftime("%Y-%m-%d", time.gmtime(start))
+        line = _totals(names[by] if isinstance(by, str) else tuple(names[it] for it in by), values)
+        rank = start, -(line.cost_usd or 0), -line.input_tokens - line.output_tokens, -line.requests
+        lines.append((rank, line))
+    overall = [sum(row[column] for row in found) for column in range(2, len(_SUMS) + 2)]
+    return Report([line for _, line in sorted(lines, key=lambda it: it[0])], _totals("total", overall))
 
 
 def series(db: sqlite3.Connection, since: int, step: int, count: int) -> list[Totals]:
-    """`count` steps without gaps. `step` is whole minutes, and the first step counts only from `since`."""
-    found = {start: values for start, *values in _sum_since(db, since, "all", step)}
-    first = since // step * step
-    starts = range(first, first + step * count, step)
+    """`count` steps without gaps. `since` is a multiple of `step`, and `step` is whole minutes."""
+    found = {start: values for start, _, *values in _sum(db, since, NEVER, "all", step)}
+    starts = range(since, since + step * count, step)
     return [_totals(start, found[start]) if start in found else Totals(start) for start in starts]
 
 
+def has_only_the_sum_of_day(db: sqlite3.Connection, moment: float) -> bool:
+    """Whether the calls of that moment's day have expired, so that no report can take a part of it."""
+    midnight = int(moment // DAY) * DAY
+    query = "SELECT 1 FROM totals WHERE kind = 'all' AND span = ? AND start >= ? AND start < ?"
+    day, hour = (db.execute(query, (span, midnight, midnight + DAY)).fetchone() for span in (DAY, HOUR))
+    return bool(day and not hour)
+
+
 def latest(db: sqlite3.Connection, count: int, *, failed: bool = False) -> list[Row]:
-    where = f"WHERE {_FAILED}" if failed else ""
-    found = db.execute(f"SELECT {_CALL_COLUMNS} FROM calls {where} ORDER BY ended_at DESC LIMIT ?", (count,))
-    rows = [dict(zip(Row.__struct_fields__, values, strict=True)) for values in found]
+    return _newest(db, _FAILED if failed else "true", count)
+
+
+def find(db: sqlite3.Connection, call_id: str) -> Row | None:
+    """It looks back from the newest, as an index of random ids would slow every write."""
+    return next(iter(latest(db, 1) if call_id == LATEST else _newest(db, "id = ?", 1, call_id)), None)
+
+
+def no_such_call(call_id: str) -> str:
+    if call_id == LATEST:
+        return "No model call has ended yet."
+    return f"No model call of the last {KEPT_DAYS} days has that id. Give a response's x-request-id, req_..."
+
+
+class Spender(NamedTuple):
+    """A key or a provider, whose tokens or cost count against a limit."""
+
+    kind: Literal["key", "provider"]
+    name: str
+    counts_money: bool
+
+    def share_of(self, row: Row) -> int:
+        if self.kind == "provider":
+            return sum(it.cost_nanos or 0 for it in row.attempt_list if it.member.startswith(f"{self.name}/"))
+        if row.key_name != self.name:
+            return 0
+        return (row.cost_nanos or 0) if self.counts_money else row.input_tokens + row.output_tokens
+
+
+def spent_since(db: sqlite3.Connection, spender: Spender, midnight: int, waiting: list[Row]) -> int:
+    """Includes the rows that were `waiting` to be saved, each once, whether or not they have been since."""
+    amount = "cost_nanos" if spender.counts_money else "input_tokens + output_tokens"
+    whose = "kind = 'key' AND name = :name"
+    if spender.kind == "provider":
+        whose = "kind = 'model' AND instr(name, :name || '/') = 1"
+    query = f"SELECT sum({amount}) FROM totals WHERE {whose} AND span = {DAY} AND start >= {midnight}"
+    spent: int = db.execute(query, {"name": spender.name}).fetchone()[0] or 0
+    earliest = min((row.ended_at for row in waiting), default=math.inf)
+    saved = {id for (id,) in db.execute("SELECT id FROM calls WHERE ended_at >= ?", (earliest,))}
+    return spent + sum(
+        spender.share_of(it) for it in waiting if it.ended_at >= midnight and it.id not in saved
+    )
+
+
+def _newest(db: sqlite3.Connection, condition: str, count: int, *values: str) -> list[Row]:
+    query = f"SELECT {_CALL_COLUMNS} FROM calls WHERE {condition} ORDER BY ended_at DESC LIMIT {count}"
+    rows = [dict(zip(Row.__struct_fields__, found, strict=True)) for found in db.execute(query, values)]
     for row in rows:
         row["attempt_list"] = [AttemptRow(*it) for it in decode(row["attempt_list"] or "[]")]
     return convert(rows, list[Row], strict=False)
 
 
-def tokens_on_day(db: sqlite3.Connection, day_start: int, key_name: str, waiting: list[Row]) -> int:
-    """Includes the rows that were `waiting` to be saved, each once, whether or not they have been since."""
-    where = f"kind = 'key' AND span = {DAY} AND start = ? AND name = ?"
-    query = f"SELECT total(input_tokens + output_tokens) FROM totals WHERE {where}"
-    tokens = int(db.execute(query, (day_start, key_name)).fetchone()[0])
-    earliest = min((row.ended_at for row in waiting), default=math.inf)
-    saved = {id for (id,) in db.execute("SELECT id FROM calls WHERE ended_at >= ?", (earliest,))}
-    return tokens + sum(row.input_tokens + row.output_tokens for row in waiting if row.id not in saved)
+def _sum(db: sqlite3.Connection, since: float, until: float, kind: str, step: int) -> list[Any]:
+    """Each step's start, each name of that kind, and their sums. With a `step` of 0 there is only one."""
+    spans = [span for span in _SPANS_OF[kind] if step % span == 0]
+    if kind == "pair" and not _has_pairs(db):
+        spans = []
+    columns, parts = f"start, {', '.join(_SUMS)}", []
+    for span, start, end in _cover(since, until, spans):
+        if span:
+            where = f"kind = '{kind}' AND span = {span} AND start >= {start} AND start < {end}"
+            parts.append(f"SELECT name, {columns} FROM totals WHERE {where}")
+        else:
+            calls = _shares(f"ended_at >= {start} AND ended_at < {end}")
+            parts.append(f"SELECT {_NAMES[kind]} AS name, {columns} FROM ({calls})")
+    group = f"start / {step} * {step}" if step else "0 * start"
+    query = f"SELECT {group}, name, {_SUMMED} FROM ({' UNION ALL '.join(parts)}) GROUP BY 1, 2 ORDER BY 1, 2"
+    return db.execute(query).fetchall() if parts else []
 
 
-def _sum_since(db: sqlite3.Connection, since: float, kind: str, step: int = 0) -> list[Any]:
-    """Sums for each name of that kind, or with a `step`, for each step of time.
-
-    Reads single calls up to the first whole minute, minutes up to the first whole hour, and so on.
-    """
-    spans = [span for span in _SPANS if step % span == 0]
-    edges = [math.ceil(since / span) * span for span in spans]
-    columns = f"start, {', '.join(_SUMS)}"
-    first_calls = _shares(f"ended_at >= {since} AND ended_at < {edges[0]}")
-    parts = [f"SELECT {_NAMES[kind]} AS name, {columns} FROM ({first_calls})"]
-    for span, start, end in zip(spans, edges, [*edges[1:], 2**62], strict=True):
-        where = f"kind = '{kind}' AND span = {span} AND start >= {start} AND start < {end}"
-        parts.append(f"SELECT name, {columns} FROM totals WHERE {where}")
-    group = f"start / {step} * {step}" if step else "name"
-    query = f"SELECT {group}, {_SUMMED} FROM ({' UNION ALL '.join(parts)}) GROUP BY 1 ORDER BY 1"
-    return db.execute(query).fetchall()
+def _cover(since: float, until: float, spans: Sequence[int]) -> Iterator[tuple[int, float, float]]:
+    """Cuts a period into whole days, whole hours on both sides, and so on. Span 0 is single calls."""
+    if since >= until:
+        return
+    if not spans:
+        yield 0, since, until
+        return
+    *shorter, span = spans
+    start, end = math.ceil(since / span) * span, math.floor(until / span) * span
+    if start < end:
+        yield from _cover(since, start, shorter)
+        yield span, start, end
+        since = end
+    yield from _cover(since, until, shorter)
 
 
-def _totals(name: str | int, values: Sequence[Any]) -> Totals:
+def _totals(name: str | int | tuple[str, ...], values: Sequence[Any]) -> Totals:
     sums = dict(zip(_SUMS, values, strict=True))
     timed = sums.pop("timed")
     for column in ("first_token_ms", "duration_ms"):
         total = sums.pop(column)
         sums[f"mean_{column}"] = round(total / timed, 1) if timed else None
-    return Totals(name, **sums)
+    # Priced tokens are what is summed, so that all of an older format's count as unpriced.
+    unpriced = sums["input_tokens"] + sums["output_tokens"] - sums.pop("priced_tokens")
+    cost = known_cost(sums.pop("cost_nanos"), unpriced)
+    return Totals(name, **sums, cost_usd=None if cost is None else to_usd(cost), unpriced_tokens=unpriced)

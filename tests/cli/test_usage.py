@@ -1,6 +1,7 @@
 import csv
 import json
 import time
+from datetime import datetime
 
 import pytest
 from click.testing import CliRunner
@@ -8,7 +9,7 @@ from click.testing import CliRunner
 from jan_api.cli.main import main
 from jan_api.telemetry.usage_log import DAY, usage_path
 from tests.support.tables import table
-from tests.telemetry.samples import row, store
+from tests.telemetry.samples import row, store, stored
 
 
 @pytest.fixture
@@ -20,14 +21,81 @@ def usage(tmp_path):
     )
 
 
-def test_the_table_has_the_heaviest_key_first_and_a_total(usage, tmp_path):
-    store(tmp_path, [row(), row(status=502), row(key_name="ci", input_tokens=5000)])
-    assert [" ".join(line.split()) for line in usage().stdout.splitlines()[2:]] == [
-        "Key Requests Errors Input Cached Output Tools TTFT Time",
-        "ci 1 0 5,000 60 20 0 250 ms 1.5 s",
-        "laptop 2 1 200 120 40 0 250 ms 1.5 s",
-        "Total 3 1 5,200 180 60 0 250 ms 1.5 s",
+def lines(result):
+    return [" ".join(line.split()) for line in result.stdout.splitlines()]
+
+
+def test_the_table_has_the_dearest_key_first_and_then_the_heaviest(usage, tmp_path):
+    paid = row(key_name="bot", cost_nanos=1_204_499_000_000)
+    store(tmp_path, [row(), row(status=502), row(key_name="ci", input_tokens=5000, priced_tokens=5020), paid])
+    assert lines(usage())[2:] == [
+        "Key Requests Errors Input Cached Output Tools TTFT Time Cost",
+        "bot 1 0 100 60 20 0 250 ms 1.5 s $1,204.50",
+        "ci 1 0 5,000 60 20 0 250 ms 1.5 s $0.00",
+        "laptop 2 1 200 120 40 0 250 ms 1.5 s $0.00",
+        "Total 4 1 5,300 240 80 0 250 ms 1.5 s $1,204.50",
     ]
+
+
+def test_an_unknown_cost_is_never_shown_as_zero(usage, tmp_path):
+    store(tmp_path, [row(cost_nanos=37_500), row(model_used="new", cost_nanos=None, priced_tokens=0)])
+    table = lines(usage("--by", "Key, model"))
+    assert [(*line.split()[:2], line.split()[-1]) for line in table[2:6]] == [
+        ("Key", "Model", "Cost"),
+        ("laptop", "up/qwen", "$0.0000375"),
+        ("laptop", "new", "unknown"),
+        ("Total", "2", "$0.0000375+"),
+    ]
+    assert "leaves out 120 tokens" in table[-1]
+    rows = csv.DictReader(usage("--by", "key", "--by", "model", "--csv").stdout.splitlines())
+    assert [(it["key"], it["model"], it["cost_usd"], it["unpriced_tokens"]) for it in rows] == [
+        ("laptop", "up/qwen", "3.75e-05", "0"),
+        ("laptop", "new", "", "120"),
+    ]
+    assert [it["cost_usd"] for it in json.loads(usage("--by=model", "--json").stdout)["rows"]] == [
+        3.75e-5,
+        None,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("period", "requests", "is_widened"),
+    [
+        ("--since 2020-02 --until 2020-02", 3, False),
+        ("--since 2020-02-01 --until 2020-02-29", 3, False),
+        ("--since 2020-02-01 --until 2020-02-29T00:00", 2, False),
+        ("--since 2020-02-01T12:00 --until 2020-02-29T12:00", 3, True),
+        ("--since 2019-12 --until 2020-01", 1, False),
+        ("--until 2020-03-01", 2, False),
+        ("--since 2020-03 --until today", 1, False),
+    ],
+)
+def test_any_period_can_be_reported_after_its_calls_have_expired(
+    usage, tmp_path, period, requests, is_widened
+):
+    ends = ("01-31T23:59:59", "02-01T00:00", "02-10T10:00", "02-29T23:59:59", "03-01T00:00")
+    store(tmp_path, [row(ended_at=datetime.fromisoformat(f"2020-{end}Z").timestamp()) for end in ends])
+    store(tmp_path, [])
+    assert not stored(tmp_path)
+    result = usage(*period.split(), "--by", "key,model", "--json")
+    assert json.loads(result.stdout)["total"]["requests"] == requests
+    assert ("is counted whole" in result.stderr) == is_widened
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ("--by team", "key, model or day"),
+        ("--by key,", "key, model or day"),
+        ("--until 2020-13", "YYYY-MM"),
+        ("--until 9999-12", "YYYY-MM"),
+        ("--until 0001-01-01", "later than"),
+        ("--since 1d --until 2d", "later than"),
+    ],
+)
+def test_bad_options_are_explained(usage, args, cause):
+    result = usage(*args.split())
+    assert result.exit_code == 2 and cause in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -39,7 +107,6 @@ def test_since(usage, tmp_path, since, requests):
     report = json.loads(result.stdout)
     assert len(report["rows"]) == report["total"]["requests"] == requests
     assert report["rows"][-1]["day"] == time.strftime("%Y-%m-%d", time.gmtime())
-    assert ("keeps 90 days" in result.stderr) == (since == "2020-01-01")
 
 
 @pytest.mark.parametrize("since", ["7", "-1d", "3M", "soon", "9" * 30 + "d", "2027-02-30"])

@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,7 +22,7 @@ from jan_api.cli.main import main
 from jan_api.config.source import ConfigSource
 from jan_api.telemetry import usage_log
 from jan_api.telemetry.recorder import Recorder
-from jan_api.telemetry.usage_log import DAY, usage_path
+from jan_api.telemetry.usage_log import DAY, Spender, usage_path
 from tests.telemetry.samples import row, store, stored
 
 HERE = Path(__file__).parent
@@ -111,6 +112,19 @@ def test_every_call_and_total_is_still_there(folder, expected, then, has_served)
         assert known_to(report, json.loads(printed)) == report
 
 
+@pytest.mark.parametrize("has_served", [False, True])
+def test_old_calls_are_reported_by_key_and_model_at_an_unknown_cost(folder, expected, then, has_served):
+    if has_served:
+        store(folder, [])
+    tokens = Counter()
+    for call in expected["calls"]:
+        tokens += {(call["key_name"], call["model_used"]): call["input_tokens"] + call["output_tokens"]}
+    report = json.loads(run(folder, "usage", "--since", "2000-01", "--by", "key,model", "--json"))
+    unpriced = [it for it in report["rows"] if it["cost_usd"] is None]
+    assert {(it["key"], it["model"]): it["unpriced_tokens"] for it in unpriced} == tokens
+    assert (report["total"]["requests"], report["total"]["cost_usd"]) == (len(expected["calls"]), None)
+
+
 def test_a_log_that_is_only_read_is_left_as_it_is_and_shows_its_calls(folder, expected):
     released = usage_path(folder).read_bytes()
     with contextlib.closing(usage_log.open_for_reading(usage_path(folder), timeout=1)) as db:
@@ -151,5 +165,5 @@ def test_new_calls_add_to_the_days_tokens(folder, expected, then, tmp_path):
     calls = [it for it in expected["calls"] if it["key_name"] == "laptop" and it["ended_at"] >= midnight]
     store(folder, [row(ended_at=then, input_tokens=100, output_tokens=20)])
     with contextlib.closing(Recorder(folder, tmp_path)) as recorder:
-        tokens = recorder.tokens_on_day("laptop", midnight)
+        tokens = recorder.spent_since(Spender("key", "laptop", counts_money=False), midnight)
     assert tokens == 120 + sum(it["input_tokens"] + it["output_tokens"] for it in calls) > 120

@@ -17,7 +17,7 @@ from jan_api.call import Attempt, ToolRun
 from jan_api.events import Usage
 from jan_api.telemetry.recorder import Backlog, Recorder
 from jan_api.telemetry.text import printable
-from jan_api.telemetry.usage_log import DAY, open_for_reading, usage_path
+from jan_api.telemetry.usage_log import DAY, Spender, open_for_reading, usage_path
 from tests.support.waiting import wait_until
 from tests.telemetry.samples import finished_call, row, store, stored
 
@@ -104,9 +104,9 @@ def test_todays_tokens_outlast_a_restart(open_recorder, data_dir):
     store(data_dir, [row(), row(key_name="ci"), row(ended_at=time.time() - DAY)])
     recorder = open_recorder()
     recorder.record(finished_call())
-    assert recorder.tokens_on_day("laptop", MIDNIGHT) == 240
+    assert recorder.spent_since(Spender("key", "laptop", counts_money=False), MIDNIGHT) == 240
     recorder.close()
-    assert open_recorder().tokens_on_day("laptop", MIDNIGHT) == 240
+    assert open_recorder().spent_since(Spender("key", "laptop", counts_money=False), MIDNIGHT) == 240
 
 
 def test_a_row_that_is_being_saved_counts_once(open_recorder, data_dir, monkeypatch):
@@ -114,7 +114,7 @@ def test_a_row_that_is_being_saved_counts_once(open_recorder, data_dir, monkeypa
     store(data_dir, [saved])
     recorder = open_recorder()
     monkeypatch.setattr(recorder, "unsaved", lambda: [saved, waiting])
-    assert recorder.tokens_on_day("laptop", MIDNIGHT) == 240
+    assert recorder.spent_since(Spender("key", "laptop", counts_money=False), MIDNIGHT) == 240
 
 
 @pytest.mark.usefixtures("short_delays")
@@ -142,7 +142,7 @@ def test_rows_wait_for_a_locked_file(open_recorder, data_dir):
         recorder = open_recorder()
         recorder.record(finished_call())
         assert "locked" in wait_until(recorder.problems)[0]
-        assert recorder.tokens_on_day("laptop", MIDNIGHT) == 120
+        assert recorder.spent_since(Spender("key", "laptop", counts_money=False), MIDNIGHT) == 120
     wait_until(lambda: not recorder.problems())
     assert len(stored(data_dir)) == 1
 
@@ -154,7 +154,7 @@ def test_a_damaged_file_is_reported_and_left_alone(open_recorder, data_dir):
     recorder = open_recorder()
     assert "not a database" in wait_until(recorder.problems)[0]
     with pytest.raises(OSError, match="cannot be read: file is not a database"):
-        recorder.tokens_on_day("laptop", MIDNIGHT)
+        recorder.spent_since(Spender("key", "laptop", counts_money=False), MIDNIGHT)
     assert usage_path(data_dir).read_text() == "Not a database. " * 99
 
 

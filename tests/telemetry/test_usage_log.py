@@ -32,13 +32,16 @@ rows = st.builds(
     st.just(row()),
     ended_at=moments,
     key_name=st.sampled_from(["laptop", "ci", "", "007"]),
-    model_used=st.sampled_from(["a", "b'; --", "12"]),
+    model_asked=st.just(""),
+    model_used=st.sampled_from(["a", "", "b'; --", "12"]),
     input_tokens=st.integers(0, 999),
 )
 NAME_OF = {
     "key": lambda one: one.key_name,
     "model": lambda one: one.model_used,
     "day": lambda one: time.strftime("%Y-%m-%d", time.gmtime(one.ended_at)),
+    ("model", "key"): lambda one: (one.model_used, one.key_name),
+    ("day", "key", "model"): lambda one: (NAME_OF["day"](one), one.key_name, one.model_used),
 }
 
 
@@ -47,14 +50,14 @@ def reading(data_dir):
 
 
 @settings(max_examples=40)
-@given(st.lists(st.lists(rows, max_size=20), max_size=3), moments)
-def test_a_report_equals_the_sum_of_its_calls(batches, since):
-    counted = [one for batch in batches for one in batch if one.ended_at >= since]
+@given(st.lists(st.lists(rows, max_size=20), max_size=3), moments, moments | st.just(usage_log.NEVER))
+def test_a_report_equals_the_sum_of_its_calls(batches, since, until):
+    counted = [one for batch in batches for one in batch if since <= one.ended_at < until]
     with tempfile.TemporaryDirectory() as folder:
         store(Path(folder), *batches)
         with reading(Path(folder)) as db:
             for by, name_of in NAME_OF.items():
-                report, tokens = usage_log.report(db, since, by), Counter()
+                report, tokens = usage_log.report(db, since, by, until), Counter()
                 for one in counted:
                     tokens[name_of(one)] += one.input_tokens
                 assert {group.name: group.input_tokens for group in report.groups} == dict(tokens)
@@ -118,13 +121,33 @@ def test_a_large_batch_is_stored_whole(tmp_path):
     assert [one["id"] for one in stored(tmp_path)] == [one.id for one in batch]
 
 
-def test_old_rows_expire_with_their_totals(tmp_path):
+def test_old_calls_expire_and_leave_the_sums_of_their_day(tmp_path):
     cutoff = MIDNIGHT - KEPT_DAYS * DAY
-    store(tmp_path, [row(ended_at=cutoff - 1), row(id="kept", ended_at=cutoff + DAY)])
+    store(tmp_path, [row(ended_at=cutoff - 1, cost_nanos=7), row(id="kept", ended_at=cutoff + DAY)])
     store(tmp_path, [])
     assert [one["id"] for one in stored(tmp_path)] == ["kept"]
     with reading(tmp_path) as db:
-        assert [usage_log.report(db, 0, by).total.requests for by in NAME_OF] == [1, 1, 1]
+        totals = [usage_log.report(db, 0, by).total for by in NAME_OF]
+        assert {(total.requests, total.cost_usd) for total in totals} == {(2, 7e-9)}
+        assert db.execute("SELECT DISTINCT span FROM totals WHERE start < ?", (cutoff,)).fetchall() == [
+            (DAY,)
+        ]
+
+
+def test_a_sum_says_how_much_of_it_has_no_price(tmp_path):
+    def call(key, *costs):
+        made = [Attempt(f"m{at}", "", usage=Usage(10, 1), cost=cost) for at, cost in enumerate(costs)]
+        return row_of(finished_call(attempts=made, key_name=key), 1)
+
+    calls = [call("free", 0), call("paid", 5, 2), call("partly", 5, None), call("unknown", 0, None)]
+    assert [(it.cost_nanos, it.unpriced_tokens) for it in calls] == [(0, 0), (7, 0), (5, 11), (None, 11)]
+    store(tmp_path, calls)
+    with reading(tmp_path) as db:
+        lines = [line for by in ("key", "model") for line in usage_log.report(db, 0, by).groups]
+    assert {line.name: (line.cost_usd, line.unpriced_tokens) for line in lines} == {
+        "free": (0, 0), "paid": (7e-9, 0), "partly": (5e-9, 11), "unknown": (None, 11),
+        "m0": (10e-9, 0), "m1": (2e-9, 22),
+    }  # fmt: skip
 
 
 def test_the_file_is_private_whatever_its_folder_is_called(tmp_path):
