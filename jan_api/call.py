@@ -72,7 +72,7 @@ class Call:
         self.is_model_call = False
         self.stream = False
         self.model_asked = ""
-        # The client's header, as it was sent.
+        # The client's header, as it was sent. Only a well-formed one goes upstream.
         self.traceparent = ""
         # Names of request fields and tools that no attempt is given.
         self.withheld: list[str] = []

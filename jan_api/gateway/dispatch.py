@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from jan_api.access.permit import Permit
 from jan_api.call import Attempt, Call
 from jan_api.dialects.writing import Writer
 from jan_api.errors import UpstreamError
@@ -26,7 +27,7 @@ from jan_api.routing.lineup import Lineup, needs_of, prefixes_of
 from jan_api.routing.scheduler import Served, Ticket
 from jan_api.runtime.state import Runtime
 from jan_api.upstream.profiles import LLAMA_SERVER
-from jan_api.upstream.provider import Upstream
+from jan_api.upstream.provider import Upstream, tracing_headers
 from jan_api.upstream.refusals import classify
 from jan_api.wire import encode
 
@@ -44,7 +45,9 @@ class Dispatch:
     It belongs to the request's thread, and lasts as long as the call.
     """
 
-    def __init__(self, runtime: Runtime, call: Call, request: ClientRequest, candidates: Candidates) -> None:
+    def __init__(
+        self, runtime: Runtime, call: Call, request: ClientRequest, candidates: Candidates, permit: Permit
+    ) -> None:
         self.call = call
         self.candidates = candidates
         self.writer: Writer = request.endpoint.dialect.writer(request.model, request.fields, request.prompt)
@@ -55,6 +58,7 @@ class Dispatch:
         # The client gets events, among which there is room for a keep-alive or an error.
         self.sends_events = request.stream
         self._runtime = runtime
+        self._permit = permit
         self._catalog = runtime.catalog
         self._endpoint = request.endpoint
 
@@ -202,7 +206,7 @@ class Dispatch:
         try:
             with (
                 upstream.windows.hold(target.facts.id, planned.rewrite.window if planned.rewrite else None),
-                HttpExchange(upstream.client, call, seconds) as exchange,
+                self._runtime.capture.exchange(upstream.client, call, seconds) as exchange,
             ):
                 yield from self._open(exchange, target, upstream, key, planned, attempt)
                 if request.endpoint.does == "pass":
@@ -236,7 +240,7 @@ class Dispatch:
         upstream, model_id = yield from self._runtime.locate(target, self.call)
         if model_id != target.facts.id:
             planned = plan(request, self._facts(target, model_id, []))
-        with HttpExchange(upstream.client, self.call, _COUNT_SECONDS) as exchange:
+        with self._runtime.capture.exchange(upstream.client, self.call, _COUNT_SECONDS) as exchange:
             yield from self._open(exchange, target, upstream, key, planned, attempt)
             counted = yield from exchange.read_all(_MAX_ERROR_BYTES)
         with suppress(ValueError):
@@ -256,6 +260,7 @@ class Dispatch:
         """Returns once the upstream has accepted the plan."""
         dialect, quirks = planned.dialect, planned.quirks
         headers = upstream.headers(upstream.keys[key], dialect, keep_alive=quirks.keep_alive)
+        headers = tracing_headers(self.call) | headers
         if planned.headers:
             headers = dialect.add_headers(headers, planned.headers)
         attempt.dialect, attempt.dropped = dialect.name, planned.dropped

@@ -6,7 +6,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from jan_api.config.schema import Model
+from jan_api.config.schema import Model, TokenPrices
 from jan_api.conversation import Prompt
 from jan_api.dialects.dialect import Dialect
 from jan_api.dialects.rewrite import Rewrite
@@ -43,6 +43,8 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     profile: Quirks = Quirks()
     lessons: tuple[Lesson, ...] = ()
     settings: Model = Model()
+    # What the provider's own list of models asks for it.
+    listed_price: TokenPrices | None = None
 
     def quirks(self, dialect: Dialect, prompt: Prompt | None, *, native: bool) -> Quirks:
         """How it behaves for this prompt in this dialect."""

@@ -112,6 +112,7 @@ class Server:
             windows=self.upstream.windows if has_own_routes and not listed.is_remote else None,
             profile=profile,
             settings=settings,
+            listed_price=listed.price,
         )
 
     def listed_ids(self) -> list[str]:

@@ -2,12 +2,15 @@
 
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
 
+from jan_api.call import Call
 from jan_api.config.schema import Config
+from jan_api.http_client import HttpClient, HttpExchange
 from jan_api.telemetry.text import hide_keys
 
 # What the client sent and was sent, and the same for an attempt's upstream.
@@ -108,6 +111,18 @@ class Capture:
             self._bytes += body.kept
             self._trim()
 
+    def tee(self, call_id: str, answer: Iterable[bytes]) -> Iterator[bytes]:
+        """The answer for the client, captured as it goes out."""
+        for data in answer:
+            self.add(call_id, "client_answer", data)
+            yield data
+
+    def exchange(self, client: HttpClient, call: Call, timeout: float) -> HttpExchange:
+        """For the call's latest attempt. Only that of a captured call does any more work."""
+        if call.id in self._calls:
+            return _CapturedExchange(self, client, call, timeout)
+        return HttpExchange(client, call, timeout)
+
     def show(self, call_id: str) -> list[ShownBody]:
         """In the order in which they began."""
         with self._lock:
@@ -125,6 +140,23 @@ class Capture:
         while len(self._calls) > self.most_calls or self._bytes > MOST_BYTES:
             oldest = self._calls.pop(next(iter(self._calls)))
             self._bytes -= sum(_OVERHEAD_BYTES + body.kept for body in oldest.values())
+
+
+class _CapturedExchange(HttpExchange):
+    def __init__(self, capture: Capture, client: HttpClient, call: Call, timeout: float) -> None:
+        super().__init__(client, call, timeout)
+        self._keep = partial(capture.add, call.id, attempt=len(call.attempts))
+
+    def send(
+        self, method: str, target: str, headers: Mapping[str, str], body: bytes
+    ) -> Generator[None, None, None]:
+        self._keep("upstream_request", body)
+        return super().send(method, target, headers, body)
+
+    def read(self) -> bytes | None:
+        if data := super().read():
+            self._keep("upstream_answer", data)
+        return data
 
 
 def _secrets_of(config: Config) -> Iterator[str]:

@@ -63,6 +63,8 @@ class Row(Struct, gc=False):
     attempt_list: list[AttemptRow]
     # Its waits for a slot.
     queued_ms: float | None = None
+    # What became of each tool call that waited for an operator, with commas between.
+    approvals: str | None = None
     # What its attempts are known to have cost, and the input and output tokens that this covers.
     cost_nanos: int | None = None
     priced_tokens: int | None = None
@@ -70,9 +72,6 @@ class Row(Struct, gc=False):
     @property
     def unpriced_tokens(self) -> int:
         return self.input_tokens + self.output_tokens - (self.priced_tokens or 0)
-
-    # What became of each tool call that waited for an operator, with commas between.
-    approvals: str | None = None
 
     @property
     def failed(self) -> bool:
@@ -127,9 +126,9 @@ def row_of(call: Call, seconds: float) -> Row:
         _milliseconds(seconds),
         attempts,
         _milliseconds(queued) if queued else None,
+        ",".join([run.approval for run in call.tool_runs if run.approval]) or None,
         known_cost(cost, unpriced),
         input_tokens + output_tokens - unpriced,
-        ",".join([run.approval for run in call.tool_runs if run.approval]) or None,
     )
 
 

@@ -25,7 +25,7 @@ from jan_api.telemetry.row import AttemptRow, Row
 
 Grouping = Literal["key", "model", "day"]
 
-VERSION = 2
+VERSION = 3
 KEPT_DAYS = 90
 # Stands for the id of the call that ended last.
 LATEST = "latest"
@@ -119,7 +119,7 @@ def open_empty() -> sqlite3.Connection:
 
 
 def _migrate(db: sqlite3.Connection) -> sqlite3.Connection:
-    """Adds what the file lacks, all or nothing. Format 1's calls are read once, to sum them by pairs."""
+    """Adds what the file lacks, all or nothing. Older calls are read once, to sum them by pairs."""
     with db:
         # Workers that start together take turns from here on, and the later ones find nothing missing.
         db.executescript(f"BEGIN IMMEDIATE; {_SCHEMA}")

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from jan_api.config.schema import TokenPrices
 from jan_api.conversation import Json
 from jan_api.dialects.reading import SAMPLING
 from jan_api.errors import UpstreamError
@@ -16,6 +17,12 @@ _WINDOW_FIELDS = (
     *("max_context_length", "max_model_len", "max_input_tokens"),
 )
 _CAP_FIELDS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
+_PRICE_FIELDS = {
+    "prompt": "input",
+    "completion": "output",
+    "input_cache_read": "cached",
+    "input_cache_write": "cache_write",
+}
 
 
 class Details(Struct, frozen=True):
@@ -43,6 +50,7 @@ class Listed(Struct, frozen=True):
     # Where the entry departs from the profile of the provider's kind: sight, tools, efforts, parameters.
     quirks: tuple[Lesson, ...] = ()
     details: Details = Details()
+    price: TokenPrices | None = None
 
 
 def read_entries(body: bytes, field: str = "data") -> list[Json]:
@@ -71,7 +79,18 @@ def read_entry(entry: Json, kind: str) -> Listed:
         is_embedding=entry.get("type") == "embeddings"
         or _strings(entry, "output_modalities") == ("embeddings",),
         quirks=tuple(Lesson(quirk, value) for quirk, value in changes.items() if value is not None),
+        price=_read_price(_object(entry, "pricing")) if kind == "openrouter" else None,
     )
+
+
+def _read_price(pricing: Json) -> TokenPrices | None:
+    """Dollars for one token, as text. A model that routes to others has -1."""
+    with suppress(ValueError, TypeError):
+        given = {
+            ours: float(pricing[name]) * 1e6 for name, ours in _PRICE_FIELDS.items() if pricing.get(name)
+        }
+        return msgspec.convert(given, TokenPrices)
+    return None
 
 
 def _read_abilities(entry: Json) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """One server that models are reached on: a configured provider, or a running managed engine."""
 
+import re
 from urllib.parse import urlsplit
 
 from jan_api import __version__
+from jan_api.call import Call
 from jan_api.config.schema import Provider
 from jan_api.dialects.dialect import Dialect
 from jan_api.http_client import HttpClient
@@ -14,6 +16,15 @@ _SHORTEST_SECRET = 6
 _USUAL_IDLE_SECONDS = Provider(base_url="").idle_timeout
 # Ollama, MLX and LM Studio send nothing while a model writes a call, which may hold a whole file.
 _ENGINE_IDLE_SECONDS = 1800
+# W3C Trace Context. It has room for nothing but ids.
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+
+
+def tracing_headers(call: Call) -> dict[str, str]:
+    """What lets an operator find a call in the upstream's own logs and traces."""
+    if call.traceparent and _TRACEPARENT.fullmatch(call.traceparent):
+        return {"x-request-id": call.id, "traceparent": call.traceparent}
+    return {"x-request-id": call.id}
 
 
 class Upstream:

@@ -116,7 +116,7 @@ def _start(context: RequestContext, request: ClientRequest, permit: Permit) -> t
     call.model_asked = request.model
     candidates = runtime.catalog.resolve(request.model, permit.caller)
     permit.objection = partial(_objection, request, candidates, uses_tools=uses_tools)
-    dispatch = Dispatch(runtime, call, request, candidates)
+    dispatch = Dispatch(runtime, call, request, candidates, permit)
     if request.endpoint.does == "count":
         return dispatch, dispatch.count_tokens(request)
     context.resources.callback(permit.close)

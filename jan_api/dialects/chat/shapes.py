@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from jan_api.conversation import Json, ToolCall
 from jan_api.dialects.decoding import ReportedError
+from jan_api.dialects.reported_cost import ReportedCost
 from jan_api.events import StopReason, Usage
 
 DONE_FRAME = b"data: [DONE]\n\n"
@@ -81,7 +82,7 @@ class Details(Struct, gc=False):
     reasoning_tokens: int | None = None
 
 
-class WireUsage(Struct, gc=False):
+class WireUsage(ReportedCost, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
@@ -100,7 +101,9 @@ class WireUsage(Struct, gc=False):
         if cached + written > prompt:
             # Through OpenRouter, Gemini reports the tokens that it has just stored as read too.
             written = max(min(written, prompt) - cached, 0)
-        return Usage(prompt, output, cached, written, reasoning) if prompt or output else None
+        return (
+            Usage(prompt, output, cached, written, reasoning, cost=self.nanos()) if prompt or output else None
+        )
 
 
 class Chunk(Struct, gc=False):

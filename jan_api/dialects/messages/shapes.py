@@ -4,9 +4,11 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from jan_api.conversation import Json
 from jan_api.dialects.decoding import ReportedError
+from jan_api.dialects.reported_cost import ReportedCost
 from jan_api.errors import GatewayError
 from jan_api.events import StopReason, Usage
 
@@ -38,7 +40,15 @@ class OutputDetails(Struct, gc=False):
     thinking_tokens: int | None = None
 
 
-class WireUsage(Struct, gc=False):
+class CacheCreation(Struct, gc=False):
+    ephemeral_1h_input_tokens: int | None = None
+
+
+class ServerToolUse(Struct, gc=False):
+    web_search_requests: int | None = None
+
+
+class WireUsage(ReportedCost, gc=False):
     """The three input counts are disjoint."""
 
     input_tokens: int | None = None
@@ -46,6 +56,11 @@ class WireUsage(Struct, gc=False):
     cache_creation_input_tokens: int | None = None
     output_tokens: int | None = None
     output_tokens_details: OutputDetails | None = None
+    cache_creation: CacheCreation | None = None
+    server_tool_use: ServerToolUse | None = None
+    # The model's runs within this answer, each of which has a `type`.
+    iterations: "list[WireUsage] | None" = None
+    type: str | None = None
 
     def update(self, known: Usage | None) -> Usage | None:
         """Counts are cumulative, and a later event may leave some out."""
@@ -58,6 +73,16 @@ class WireUsage(Struct, gc=False):
         )
         thinking = (self.output_tokens_details or OutputDetails()).thinking_tokens or known.reasoning
         usage = Usage(fresh + cached + written, self.output_tokens or known.output, cached, written, thinking)
+        for run in self.iterations or ():
+            # These are billed, and are not in the counts above.
+            if run.type in ("compaction", "advisor_message"):
+                usage += run.update(None) or Usage()
+        long = (self.cache_creation or CacheCreation()).ephemeral_1h_input_tokens or known.cache_written_long
+        searches = (self.server_tool_use or ServerToolUse()).web_search_requests or known.searches
+        cost = self.nanos()
+        usage = replace(
+            usage, cache_written_long=long, searches=searches, cost=known.cost if cost is None else cost
+        )
         return usage if usage.input or usage.output else None
 
 

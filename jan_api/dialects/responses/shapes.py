@@ -7,6 +7,7 @@ from msgspec import Raw, Struct
 
 from jan_api.conversation import Json
 from jan_api.dialects.decoding import ReportedError, malformed, parse, parse_object
+from jan_api.dialects.reported_cost import ReportedCost
 from jan_api.events import StopReason, Usage
 from jan_api.wire import encode
 
@@ -19,7 +20,7 @@ class Details(Struct, gc=False):
     reasoning_tokens: int | None = None
 
 
-class WireUsage(Struct, gc=False):
+class WireUsage(ReportedCost, gc=False):
     input_tokens: int | None = None
     output_tokens: int | None = None
     input_tokens_details: Details | None = None
@@ -35,6 +36,7 @@ class WireUsage(Struct, gc=False):
             details.cached_tokens or 0,
             details.cache_write_tokens or 0,
             (self.output_tokens_details or Details()).reasoning_tokens or 0,
+            cost=self.nanos(),
         )
 
 
