@@ -37,9 +37,13 @@ class WorkerRpc:
         self._closed = threading.Event()
         self._is_lost = False
 
+    def offer(self, *functions: Callable[..., object]) -> None:
+        """Adds to the functions of `listen`."""
+        self._functions |= {function.__name__: function for function in functions}
+
     def listen(self, *functions: Callable[..., object]) -> None:
         """From now on other workers can call these, by their names. Arguments and results are JSON."""
-        self._functions = {function.__name__: function for function in functions}
+        self.offer(*functions)
         threading.Thread(target=self._serve, args=(self._bind(),), name="worker-rpc", daemon=True).start()
 
     def call_all(self, name: str, shape: type[T], *arguments: object) -> list[T | None]:

@@ -10,6 +10,7 @@ from jan_api.log import log_to_stderr
 from jan_api.runtime.reloading import LastGood
 from jan_api.runtime.report import answer_other_workers
 from jan_api.runtime.state import Runtime
+from jan_api.runtime.trace import trace_lookups
 from jan_api.web import docs, model_routes, models, ollama, operator, responses
 from jan_api.web.context import with_contexts
 from jan_api.web.guards import guard
@@ -29,6 +30,7 @@ def create_app(source: ConfigSource, last_good: LastGood | None = None) -> Flask
     """Starts threads, so under a forking server call it in the worker."""
     log_to_stderr()
     runtime = Runtime(source, last_good or LastGood(load_servable(source)))
+    runtime.rpc.offer(*trace_lookups(runtime))
     answer_other_workers(runtime)
     atexit.register(runtime.close)
     app = Flask("jan_api.web", static_folder=None)

@@ -62,7 +62,10 @@ def _read_body(context: RequestContext) -> bytes:
         raise GatewayError(415, "This Content-Encoding is not supported; send the body plain, or with gzip.")
     is_plain = encoding == "identity"
     body = _receive(context, length, limit, is_plain=is_plain)
-    return body if is_plain else _inflate(context, body, limit)
+    body = body if is_plain else _inflate(context, body, limit)
+    if context.call.is_model_call:
+        context.runtime.capture.begin(context.call.id, body)
+    return body
 
 
 def hold(context: RequestContext, size: int) -> None:

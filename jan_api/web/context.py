@@ -34,6 +34,7 @@ class RequestContext:
         self.environ = environ
         self.path: str = environ["PATH_INFO"]
         self.call = Call(environ["REQUEST_METHOD"], "")
+        self.call.traceparent = environ.get("HTTP_TRACEPARENT", "")
         # For the response, whichever view or error handler makes it.
         self.headers = [("x-request-id", self.call.id)]
         self.has_read_body = False
@@ -81,7 +82,8 @@ class _Closing:
         self._context = context
 
     def __iter__(self) -> Iterator[bytes]:
-        return iter(self._body)
+        capture, call_id = self._context.runtime.capture, self._context.call.id
+        return capture.tee(call_id, self._body) if call_id in capture else iter(self._body)
 
     def close(self) -> None:
         try:

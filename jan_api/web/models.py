@@ -37,9 +37,10 @@ def get_model(name: str) -> Response:
 
 @blueprint.get("/key")
 def describe_key() -> Response:
-    caller = current_context().caller
+    context = current_context()
+    caller, left = context.caller, context.runtime.limits.left_for(context.caller)
     rights = {"tools": caller.tools, "tool_globs": caller.tool_globs, "admin": caller.admin}
-    return json_response({"name": caller.name, **rights, "local_only": caller.local_only})
+    return json_response({"name": caller.name, **rights, "local_only": caller.local_only, **left})
 
 
 def _write(model: ListedModel, context: RequestContext) -> Json:

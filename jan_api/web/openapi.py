@@ -166,7 +166,7 @@ def _model_paths() -> Json:
         "/api/show": _post(OLLAMA.vendor, "Describe a model, alias or group", "model", {"model": _STRING}),
         "/api/pull": _post(OLLAMA.vendor, "Always refused: only the operator adds models", "", {}),
         "/models": _get("Models", "List the models that this key may use"),
-        "/key": _get("Models", "The name and rights of this key"),
+        "/key": _get("Models", "This key's name and rights, and what it has left"),
         "/models/{name}": _get("Models", "Describe a model, alias or group") | _named("name"),
     }
 
@@ -184,6 +184,7 @@ def _operator_paths() -> Json:
         "/metrics": _get("Operations", "Prometheus metrics", "text/plain"),
         "/status": _get("Operations", "The operator's page", "text/html", public=True),
         "/status/data": _get("Operations", "What the operator's page shows"),
+        "/status/trace/{id}": _get("Operations", "One call by its x-request-id, or `latest`") | _named("id"),
     }
 
 

@@ -9,6 +9,7 @@ from werkzeug.exceptions import NotFound
 from jan_api.errors import FieldError, GatewayError
 from jan_api.gateway.request import MAX_MODEL_NAME
 from jan_api.runtime import report
+from jan_api.runtime.trace import find_trace
 from jan_api.web.body import read_json
 from jan_api.web.context import RequestContext, current_context
 from jan_api.web.rendering import json_response
@@ -64,6 +65,11 @@ def asset(name: str) -> Response:
 @blueprint.get("/status/data")
 def data() -> Response:
     return json_response(report.status_data(_admin_context().runtime, request.args.get("range", "24h")))
+
+
+@blueprint.get("/status/trace/<id>")
+def trace(id: str) -> Response:
+    return json_response(find_trace(_admin_context().runtime, id))
 
 
 @blueprint.get("/approvals")
