@@ -69,7 +69,10 @@ class Call:
         self.started_at = time.time()
         self.clock = time.monotonic()
         self.key_name = ""
+        # A call of a tool on /mcp counts as one too: it is held to the same limits, and recorded alike.
         self.is_model_call = False
+        # What an MCP client cancels it by.
+        self.known_as = ""
         self.stream = False
         self.model_asked = ""
         # The client's header, as it was sent. Only a well-formed one goes upstream.

@@ -74,6 +74,11 @@ class Permit:
         self._reserve(most_tokens)
         self._release = self._limits.admit(self.caller)
 
+    def admit_without_model(self) -> None:
+        """For a call of a tool, which spends nothing."""
+        self._limits.check_countable(self.caller, self._several_workers)
+        self._release = self._limits.admit(self.caller)
+
     def await_turn(self, most_tokens: MostTokens) -> Iterator[None]:
         """Admits one turn of a tool loop. It waits for other calls, as a retry would rerun its tools."""
         self.settle()

@@ -20,6 +20,7 @@ from jan_api.routing.catalog import no_models
 from jan_api.runtime.state import Runtime
 from jan_api.tools.assistants import Assistant, load_assistant
 from jan_api.tools.loop import demands_call, not_on_offer, read_max_turns, run_loop
+from jan_api.tools.runner import Runner
 from jan_api.wire import NULL, read_values, take, take_strings
 
 
@@ -30,11 +31,19 @@ def runs_tools(runtime: Runtime, caller: Caller, request: ClientRequest) -> bool
         return may_run and not _has_own_tools(request)
     # A gateway without keys still answers here, but offers no tools.
     if not caller.tools and caller is not ANONYMOUS:
-        message = (
-            "This key may not run tools. Use the operator's key, or one made with `jan-api keys add --tools`."
-        )
-        raise GatewayError(403, message, code="tools_not_allowed")
+        raise may_not_run_tools()
     return True
+
+
+def may_not_run_tools() -> GatewayError:
+    message = (
+        "This key may not run tools. Use the operator's key, or one made with `jan-api keys add --tools`."
+    )
+    return GatewayError(403, message, code="tools_not_allowed")
+
+
+def runner_for(runtime: Runtime, call: Call, permit: Permit) -> Runner:
+    return Runner(runtime.toolbox, call, lambda origin: permit.caller.may_use_tool(str(origin)))
 
 
 def _has_own_tools(request: ClientRequest) -> bool:
@@ -116,7 +125,9 @@ def orchestrate(runtime: Runtime, dispatch: Dispatch, request: ClientRequest, pe
     dispatch.is_translating = True
     max_turns = read_max_turns(read_values(request.fields, "max_turns").get("max_turns"))
     ask = partial(_take_turn, dispatch, request, permit)
-    batches = run_loop(prompt, ask, runtime.toolbox, call, max_turns=max_turns, live=request.stream)
+    runner, other_objection = runner_for(runtime, call, permit), permit.objection
+    permit.objection = lambda caller: (other_objection and other_objection(caller)) or runner.objection()
+    batches = run_loop(prompt, ask, runner, max_turns=max_turns, live=request.stream)
     held: list[Event] = []
     try:
         with closing(batches):

@@ -50,6 +50,14 @@ class OpenCalls:
             self._clients.pop(call, None)
             self._permits.pop(call, None)
 
+    def calls_known_as(self, name: str) -> list[str]:
+        return [call.id for call in self.live() if call.known_as == name]
+
+    def cancel_call(self, call_id: str) -> None:
+        for call in self.live():
+            if call.id == call_id:
+                call.cancel(client_left())
+
     def review_permits(self) -> None:
         with self._lock:
             permits = list(self._permits.values())

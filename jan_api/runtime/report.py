@@ -36,6 +36,7 @@ class Pulse(Struct):
     problems: list[str]
     providers: list[dict[str, Any]]
     loads: dict[str, Load]
+    approvals_waiting: int
 
 
 class Snapshot(Pulse):
@@ -60,11 +61,14 @@ def answer_other_workers(runtime: Runtime) -> None:
 
     def pulse() -> Pulse:
         runtime.recorder.flush_metrics()
-        return Pulse(len(runtime.calls), runtime.problems(), runtime.catalog.status(), runtime.queue.loads())
+        waiting = len(runtime.toolbox.approvals.pending())
+        return Pulse(
+            len(runtime.calls), runtime.problems(), runtime.catalog.status(), runtime.queue.loads(), waiting
+        )
 
     def snapshot() -> Snapshot:
         live = sorted(runtime.calls.live(), key=lambda call: call.clock)
-        unsaved = runtime.recorder.unsaved()
+        unsaved, approvals = runtime.recorder.unsaved(), runtime.toolbox.approvals.pending()
         return Snapshot(
             in_flight=len(live),
             problems=runtime.problems(),
@@ -72,7 +76,8 @@ def answer_other_workers(runtime: Runtime) -> None:
             loads=runtime.queue.loads(),
             started_at=started_at,
             tool_servers=runtime.toolbox.status(),
-            approvals=runtime.toolbox.approvals.pending(),
+            approvals=approvals,
+            approvals_waiting=len(approvals),
             live=[row_of(call, call.elapsed()) for call in live[:LIVE_SHOWN]],
             unsaved=newest(unsaved) + newest(row for row in unsaved if row.failed),
         )
@@ -83,7 +88,8 @@ def answer_other_workers(runtime: Runtime) -> None:
         except GatewayError as error:
             return _Verdict(refusal=(error.status, error.message))
 
-    runtime.rpc.listen(pulse, snapshot, settle, *runtime.responses.lookups())
+    cancelling = (runtime.calls.calls_known_as, runtime.calls.cancel_call)
+    runtime.rpc.listen(pulse, snapshot, settle, *cancelling, *runtime.responses.lookups())
 
 
 def settle_approval(runtime: Runtime, approval_id: str, allow: bool, approver: str | None) -> None:
@@ -142,6 +148,7 @@ def metrics_text(runtime: Runtime) -> bytes:
     gauges = {
         "requests_in_flight": sum(pulse.in_flight for pulse in pulses),
         "requests_queued": sum(load.waiting for load in _loads(pulses).values()),
+        "approvals_waiting": sum(pulse.approvals_waiting for pulse in pulses),
         "workers": len(pulses),
         "problems": len(_problems(runtime, answers)),
     }

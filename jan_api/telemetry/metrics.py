@@ -41,6 +41,7 @@ _HISTOGRAMS = {
 _GAUGES = {
     "requests_in_flight": "Model calls in flight.",
     "requests_queued": "Those of them that wait for a slot.",
+    "approvals_waiting": "Tool calls that wait for an operator's approval.",
     "workers": "Workers that answered this scrape.",
     "problems": "Warnings at the top of the status page, such as a usage log that cannot be written.",
 }

@@ -1,20 +1,14 @@
 """The tool loop: ask the model, run the calls that it makes, feed the results back, until it answers."""
 
 import logging
-import math
-import threading
-import time
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from msgspec import to_builtins
 from msgspec.structs import replace
 
-from jan_api.call import Call, ToolRun
-from jan_api.conversation import Block, Json, Message, Prompt, Text, ToolCall, ToolChoice
+from jan_api.conversation import Block, Message, Prompt, Text, ToolCall, ToolChoice
 from jan_api.errors import FieldError, GatewayError, TurnsExhausted
 from jan_api.events import (
-    TICK_SECONDS,
     Batches,
     BlockEnd,
     BlockStart,
@@ -26,9 +20,8 @@ from jan_api.events import (
     Usage,
     collect,
 )
-from jan_api.tools.job import Job
 from jan_api.tools.policy import Offer
-from jan_api.tools.toolbox import Toolbox
+from jan_api.tools.runner import Runner
 
 T = TypeVar("T")
 Steps = Generator[list[Event] | None, None, T]
@@ -36,7 +29,6 @@ log = logging.getLogger("jan_api")
 
 _DEFAULT_TURNS = 8
 _MOST_TURNS = 20
-_RETRY_SECONDS = 5
 _AUTO = ToolChoice("auto")
 
 
@@ -58,25 +50,24 @@ def not_on_offer() -> FieldError:
 def run_loop(
     prompt: Prompt,
     ask: Callable[[Prompt], Batches],
-    toolbox: Toolbox,
-    call: Call,
+    runner: Runner,
     *,
     max_turns: int,
     live: bool,
 ) -> Steps[None]:
     """One stream for all turns, without the calls. Unless `live`, it has only the last turn's content."""
     # Remarks from earlier turns would spoil an answer that has to be JSON.
-    loop = _Loop(ask, toolbox, call, TurnMerger(live and prompt.output_format is None))
+    loop = _Loop(ask, runner, TurnMerger(live and prompt.output_format is None))
     try:
         yield from loop.run(prompt, max_turns)
     except GatewayError as error:
-        if not loop.has_run_tools:
+        if not runner.has_run_tools:
             raise
         raise _not_to_be_retried(error) from None
     except Exception as error:
-        if not loop.has_run_tools:
+        if not runner.has_run_tools:
             raise
-        log.exception("%s: the tool loop failed", call.id)
+        log.exception("%s: the tool loop failed", runner.call.id)
         raise GatewayError(500, "The gateway failed after running tools.", should_retry=False) from error
 
 
@@ -136,19 +127,13 @@ class TurnMerger:
 
 
 class _Loop:
-    """The turns of one request. It belongs to that request's thread, which the pool's threads only wake."""
+    """The turns of one request. It belongs to that request's thread."""
 
-    def __init__(
-        self, ask: Callable[[Prompt], Batches], toolbox: Toolbox, call: Call, merger: TurnMerger
-    ) -> None:
-        self.has_run_tools = False
+    def __init__(self, ask: Callable[[Prompt], Batches], runner: Runner, merger: TurnMerger) -> None:
         self._ask = ask
-        self._toolbox = toolbox
-        self._call = call
+        self._runner = runner
         self._merger = merger
         self._usage = Usage()
-        self._report: list[Json] = []
-        self._wake = threading.Event()
 
     def run(self, prompt: Prompt, max_turns: int) -> Steps[None]:
         offer = yield from self._await_offer(prompt.tool_choice)
@@ -172,25 +157,15 @@ class _Loop:
     def _await_offer(self, choice: ToolChoice | None) -> Steps[Offer]:
         if choice and choice.mode == "none":
             return Offer()
-        if attempts := self._toolbox.first_attempts():
-            for attempt in attempts:
-                attempt.add_done_callback(lambda _: self._wake.set())
-            yield from self._wait(lambda: None if all(attempt.done() for attempt in attempts) else math.inf)
-        offer, missing = self._toolbox.policy().offer, self._toolbox.missing_servers()
-        self._call.withheld += [f"mcp.{name}" for name in missing]
         demanded = choice.name if choice and choice.mode == "named" else None
-        if any(demanded in (None, tool.name) for tool in offer.tools):
-            return offer
-        # A model that lacks its tools makes an answer up.
-        if missing:
-            raise _servers_down(missing)
-        if demands_call(choice):
+        offer = yield from self._runner.offer(demanded)
+        if demands_call(choice) and not offer.has(demanded):
             raise not_on_offer()
         return offer
 
     def _take_turn(self, prompt: Prompt) -> Steps[Reply]:
         """The reply's `Finish` speaks for the whole loop so far."""
-        self._call.raise_if_cancelled()
+        self._runner.call.raise_if_cancelled()
         events: list[Event] = []
         batches = self._ask(prompt)
         try:
@@ -202,60 +177,10 @@ class _Loop:
                 batches.close()
         reply = collect(events)
         self._usage += reply.finish.usage
-        extension = reply.finish.extension | {"jan_tool_calls": self._report}
+        extension = reply.finish.extension | {"jan_tool_calls": self._runner.report}
         return replace(reply, finish=replace(reply.finish, usage=self._usage, extension=extension))
 
     def _run_calls(self, requests: list[ToolCall], offer: Offer, cut_off: bool) -> Steps[list[Block]]:
-        self._call.raise_if_cancelled()
-        jobs = [Job(request, offer, self._toolbox, self._wake.set) for request in requests]
-        try:
-            for job in jobs:
-                job.start(self._call.key_name, cut_off)
-            yield from self._wait(lambda: _advance(jobs))
-        finally:
-            for job in jobs:
-                job.abandon()
-                self._record(job)
+        jobs = [self._runner.job(request, offer.origins.get(request.name)) for request in requests]
+        yield from self._runner.run(jobs, cut_off=cut_off)
         return [job.result() for job in jobs]
-
-    def _wait(self, advance: Callable[[], float | None]) -> Steps[None]:
-        """`advance` gives the time by which it must be called again, or None when the wait is over."""
-        next_tick = time.monotonic() + TICK_SECONDS
-        try:
-            self._call.on_cancel(self._wake.set)
-            while True:
-                self._wake.clear()
-                self._call.raise_if_cancelled()
-                if (due := advance()) is None:
-                    return
-                self._wake.wait(min(due, next_tick) - time.monotonic())
-                if time.monotonic() >= next_tick:
-                    yield None
-                    next_tick = time.monotonic() + TICK_SECONDS
-        finally:
-            self._call.on_cancel(None)
-
-    def _record(self, job: Job) -> None:
-        self.has_run_tools |= job.started_at is not None
-        # A name that the model made up could be part of a prompt, so only the client gets to see it.
-        server, tool = (job.origin.server, job.origin.tool) if job.origin else ("", "")
-        run = ToolRun(server, tool, round(job.seconds * 1000, 1), job.outcome, job.verdict)
-        self._call.tool_runs.append(run)
-        self._report.append(to_builtins(run) | {"tool": tool or job.request.name})
-
-
-def _advance(jobs: list[Job]) -> float | None:
-    for job in jobs:
-        job.advance()
-    deadlines = [job.approval.deadline if job.approval else math.inf for job in jobs if not job.outcome]
-    return min(deadlines, default=None)
-
-
-def _servers_down(names: list[str]) -> GatewayError:
-    """Why a server is down is for the operator, since that may name commands and paths."""
-    listed = ", ".join(f"`{name}`" for name in names)
-    subject = f"the MCP server {listed} is" if len(names) == 1 else f"the MCP servers {listed} are"
-    message = (
-        f"The tools for this request cannot be offered, because {subject} down. `jan-api check` says why."
-    )
-    return GatewayError(503, message, code="tools_unavailable", retry_after=_RETRY_SECONDS)

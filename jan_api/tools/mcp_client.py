@@ -32,6 +32,8 @@ from jan_api.config.address import is_private_host
 from jan_api.config.schema import ToolServer
 from jan_api.conversation import Json
 from jan_api.tools.failures import ServerFailure, SessionExpired, Unreachable, WrongTransport
+from jan_api.tools.mcp_wire import is_valid_detail, with_objects_only
+from jan_api.wire import present
 
 # The SDK's own limit of 1 MB would turn a screenshot into a broken connection.
 _MAX_EVENT_BYTES = 64 * 1024 * 1024
@@ -46,6 +48,8 @@ _KEPT_BYTES = 8192
 _ERROR_LINE = re.compile(r"error\b", re.IGNORECASE)
 _CONTENT_ITEM: TypeAdapter[types.ContentBlock] = TypeAdapter(types.ContentBlock)
 _CALL_FIELDS = ("content", "structuredContent", "isError")
+# What a tool may say about itself, beside what a model is shown.
+_TOOL_DETAILS = ("title", "outputSchema", "annotations", "icons", "_meta")
 _SHAPES: dict[str, type] = {"properties": dict, "required": list}
 
 
@@ -103,6 +107,8 @@ class Connection:
         self._server = server
         self._recheck = recheck
         self._http_status = 0
+        # Before protocol 2026-07-28, structured content has to be an object.
+        self._needs_objects = True
         with ExitStack() as resources:
             self._child = _StdioProcess(run_dir) if transport == "stdio" else None
             if self._child:
@@ -123,8 +129,9 @@ class Connection:
     def list_tools(self) -> Future[list[Json]]:
         return self._portal.start_task_soon(self._list_tools)
 
-    def call_tool(self, name: str, arguments: Json) -> Future[Json]:
-        return self._portal.start_task_soon(self._call_tool, name, arguments)
+    def call_tool(self, name: str, arguments: Json, on_progress: Callable[[Json], None]) -> Future[Json]:
+        """`on_progress` is called on the event loop, so it must not block."""
+        return self._portal.start_task_soon(self._call_tool, name, arguments, on_progress)
 
     def close(self) -> None:
         self._resources.close()
@@ -136,6 +143,7 @@ class Connection:
         """The SDK's contexts have to be entered and left by one task."""
         try:
             async with self._client:
+                self._needs_objects = not self._client.session.discover_result
                 self.opened.set_result(None)
                 await self._follow_changes()
                 await anyio.sleep_forever()
@@ -166,15 +174,20 @@ class Connection:
         with _failures():
             while self._client.server_capabilities.tools is not None:
                 page = await self._client.list_tools(cursor=cursor)
-                tools += [tool.model_dump(by_alias=True, mode="json") for tool in page.tools]
+                tools += [
+                    tool.model_dump(by_alias=True, mode="json", exclude_none=True) for tool in page.tools
+                ]
                 if not (cursor := page.next_cursor) or cursor in seen:
                     break
                 seen.add(cursor)
         return tools
 
-    async def _call_tool(self, name: str, arguments: Json) -> Json:
+    async def _call_tool(self, name: str, arguments: Json, on_progress: Callable[[Json], None]) -> Json:
+        async def report(progress: float, total: float | None, message: str | None) -> None:
+            on_progress(present(progress=progress, total=total, message=message))
+
         with _failures():
-            result = await self._client.call_tool(name, arguments)
+            result = await self._client.call_tool(name, arguments, progress_callback=report)
             return result.model_dump(by_alias=True, mode="json", exclude_none=True)
 
     @asynccontextmanager
@@ -188,6 +201,8 @@ class Connection:
                     answer = message.message if isinstance(message, SessionMessage) else None
                     if isinstance(answer, types.JSONRPCResponse):
                         answer.result = _mend_result(answer.result)
+                        if self._needs_objects:
+                            answer.result = with_objects_only(answer.result)
                     await sender.send(message)
                 self.is_closed = True
             self._recheck()
@@ -293,13 +308,17 @@ def _needs_task(tool: Json) -> bool:
 
 
 def _mend_tool(tool: Json) -> Json:
-    """Keeps only what the model is shown."""
+    """A detail that is flawed costs only itself."""
     description, schema = tool.get("description"), tool.get("inputSchema")
-    return {
+    mended = {
         "name": tool["name"],
         "description": description if isinstance(description, str) else "",
         "inputSchema": _mend_schema(schema if isinstance(schema, dict) else {}),
     }
+    for name in _TOOL_DETAILS:
+        if name in tool and is_valid_detail(name, tool[name]):
+            mended[name] = tool[name]
+    return mended
 
 
 def _mend_schema(schema: Json) -> Json:
@@ -313,8 +332,6 @@ def _mend_call(result: Json) -> Json:
     mended = {name: value for name, value in result.items() if value is not None}
     content = mended.get("content", [])
     mended["content"] = [*map(_mend_item, content if isinstance(content, list) else [content])]
-    if not isinstance(mended.get("structuredContent", {}), dict):
-        mended["structuredContent"] = {"result": mended["structuredContent"]}
     return mended
 
 

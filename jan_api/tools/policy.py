@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 from typing import Literal
@@ -31,6 +31,9 @@ class Origin(Struct, frozen=True):
     server: str
     tool: str
 
+    def __str__(self) -> str:
+        return f"{self.server}/{self.tool}"
+
 
 class Offer(Struct, frozen=True):
     """The tools that a model is shown, and the origin behind each name.
@@ -40,6 +43,13 @@ class Offer(Struct, frozen=True):
 
     tools: tuple[Tool, ...] = ()
     origins: dict[str, Origin] = {}
+
+    def has(self, name: str | None) -> bool:
+        """None stands for any tool."""
+        return any(name in (None, tool.name) for tool in self.tools)
+
+    def only(self, is_kept: Callable[[Origin], bool]) -> "Offer":
+        return Offer(tuple(tool for tool in self.tools if is_kept(self.origins[tool.name])), self.origins)
 
 
 class ToolList(Struct, frozen=True):
@@ -145,7 +155,7 @@ class Policy:
 
     def _describe(self, rule: _Rule, held: set[Origin]) -> str:
         problem = f"The rule {rule.glob!r} in {rule.source} matches no tool"
-        names = sorted(f"{it.server}/{it.tool}" for it in held if self._verdicts[it] != "deny")
+        names = sorted(str(it) for it in held if self._verdicts[it] != "deny")
         if not names:
             return f"{problem}. Correct or remove it."
         more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""

@@ -1,9 +1,10 @@
 """Keeps one MCP server connected, and its tool list fresh, for as long as it is configured."""
 
 import logging
+import math
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,8 +34,31 @@ _STEADY_SECONDS = 10.0
 # Not every server announces its changes, and a dead HTTP server shows only when asked.
 _REFRESH_SECONDS = 30.0
 _SHORTEST_LISTING_SECONDS = 5.0
+# Progress puts a call's timeout off, but not beyond this.
+LONGEST_CALL_SECONDS = 3600.0
 _SHORTEST_SECRET = 8
 _LONGEST_PROBLEM = 400
+
+
+class McpTool(Tool, frozen=True, eq=False, kw_only=True):
+    """A tool, with all that its server says about it."""
+
+    entry: Json
+
+
+class _Deadline:
+    """When a wait times out. `extend` starts the timeout again, up to the ceiling."""
+
+    def __init__(self, timeout: float) -> None:
+        self.allowed_seconds = self._timeout = timeout
+        self._began = clock.now()
+
+    def extend(self) -> None:
+        ceiling = max(self._timeout, LONGEST_CALL_SECONDS)
+        self.allowed_seconds = min(clock.now() - self._began + self._timeout, ceiling)
+
+    def seconds_left(self) -> float:
+        return self._began + self.allowed_seconds - clock.now()
 
 
 class Session:
@@ -64,6 +88,7 @@ class Session:
         # What a call gets: the connection, or the reason why there is none. Pending while we connect.
         self._line: Future[Connection] = Future()
         self._calls: set[Future[Json]] = set()
+        self._progressed_at = -math.inf
         self._stopped: Future[None] = Future()
         self._aborted: Future[None] = Future()
         self._recheck = threading.Event()
@@ -71,13 +96,24 @@ class Session:
         self.thread = threading.Thread(target=self._keep_connected, name="mcp-session", daemon=True)
         self.thread.start()
 
-    def call(self, tool: str, arguments: Json, abandoned: Future[None]) -> Json:
+    def call(
+        self, tool: str, arguments: Json, abandoned: Future[None], on_progress: Callable[[Json], None]
+    ) -> Json:
         """Raises `ServerFailure`, `TimeoutError`, or `CancelledError` once `abandoned` is done."""
-        deadline = clock.now() + self.timeout
+        deadline = _Deadline(self.timeout)
+
+        def hear(progress: Json) -> None:
+            self._progressed_at = clock.now()
+            deadline.extend()
+            on_progress(progress)
+
+        def begin(connection: "Connection") -> Future[Json]:
+            return connection.call_tool(tool, arguments, hear)
+
         # The only call ever sent again is one that the server is known to have turned away.
         with suppress(SessionExpired):
-            return self._send(tool, arguments, deadline, abandoned)
-        return self._send(tool, arguments, deadline, abandoned)
+            return self._send(begin, deadline, abandoned)
+        return self._send(begin, deadline, abandoned)
 
     def listed(self) -> tuple[Tool, ...] | None:
         """Its tools, or None while it has not said which they are."""
@@ -95,19 +131,21 @@ class Session:
         if not self._aborted.done():
             self._aborted.set_result(None)
 
-    def _send(self, tool: str, arguments: Json, deadline: float, abandoned: Future[None]) -> Json:
+    def _send(
+        self, begin: "Callable[[Connection], Future[Json]]", deadline: _Deadline, abandoned: Future[None]
+    ) -> Json:
         while True:
             line = self._line
-            connection = _result(line, deadline - clock.now(), abandoned)
+            connection = _result(line, deadline, abandoned)
             if connection.is_closed:
                 self._hang_up(line)
             with self._lock:
                 if line is self._line:
-                    running = connection.call_tool(tool, arguments)
+                    running = begin(connection)
                     self._calls.add(running)
                     break
         try:
-            return _result(running, deadline - clock.now(), abandoned)
+            return _result(running, deadline, abandoned)
         except (ServerFailure, TimeoutError) as failure:
             if isinstance(failure, SessionExpired) or connection.is_closed:
                 self._hang_up(line)
@@ -165,11 +203,11 @@ class Session:
     def _open(self, transport: str) -> "Connection":
         from jan_api.tools.mcp_client import Connection
 
-        deadline = clock.now() + self._connect_timeout
+        deadline = _Deadline(self._connect_timeout)
         connection = Connection(self.server, transport, self._run_dir, self._recheck.set)
         try:
-            _result(connection.opened, self._connect_timeout, self._stopped)
-            self._list_tools(connection, deadline - clock.now())
+            _result(connection.opened, deadline, self._stopped)
+            self._list_tools(connection, deadline)
         except TimeoutError:
             problem = f"it did not answer within {self._connect_timeout:g} s"
             self._report(ServerFailure(problem))
@@ -201,21 +239,24 @@ class Session:
             # A server that works on one thing at a time may be busy for as long as a call may take.
             timeout = max(self.timeout, _SHORTEST_LISTING_SECONDS)
             try:
-                self._list_tools(connection, timeout)
+                self._list_tools(connection, _Deadline(timeout))
             except TimeoutError:
-                raise ServerFailure(f"it has not answered for {timeout:g} s") from None
+                if clock.now() - self._progressed_at > timeout:
+                    raise ServerFailure(f"it has not answered for {timeout:g} s") from None
             wait([self._stopped], 0.05)  # A server may announce changes without end.
 
-    def _list_tools(self, connection: "Connection", timeout: float) -> None:
+    def _list_tools(self, connection: "Connection", deadline: _Deadline) -> None:
         asked = connection.list_tools()
         try:
-            listing = _result(asked, timeout, self._stopped)
+            listing = _result(asked, deadline, self._stopped)
         finally:
             asked.cancel()
         # An unchanged list keeps its objects, and with them the work that was done on their schemas.
         if listing != self._listing:
             self._listing = listing
-            tools = {t["name"]: Tool(t["name"], t["description"], t["inputSchema"]) for t in listing}
+            tools = {
+                t["name"]: McpTool(t["name"], t["description"], t["inputSchema"], entry=t) for t in listing
+            }
             self.tools = tuple(tools.values())
 
     def _hang_up(self, line: "Future[Connection]") -> None:
@@ -251,14 +292,15 @@ class Session:
             return self._line
 
 
-def _result(future: Future[T], timeout: float, abandoned: Future[None]) -> T:
+def _result(future: Future[T], deadline: _Deadline, abandoned: Future[None]) -> T:
     either: list[Future[Any]] = [future, abandoned]
-    deadline = clock.now() + timeout
-    while not (future.done() or abandoned.done()) and (left := deadline - clock.now()) > 0:
+    while not (future.done() or abandoned.done()) and (left := deadline.seconds_left()) > 0:
         wait(either, left, FIRST_COMPLETED)
     if abandoned.done():
         raise CancelledError
-    return future.result(timeout=0)
+    if not future.done():
+        raise TimeoutError(f"timed out after {round(deadline.allowed_seconds, 2):g} seconds")
+    return future.result()
 
 
 def _transports_for(server: ToolServer) -> tuple[str, ...]:

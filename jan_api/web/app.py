@@ -11,7 +11,7 @@ from jan_api.runtime.reloading import LastGood
 from jan_api.runtime.report import answer_other_workers
 from jan_api.runtime.state import Runtime
 from jan_api.runtime.trace import trace_lookups
-from jan_api.web import docs, model_routes, models, ollama, operator, responses
+from jan_api.web import docs, mcp, model_routes, models, ollama, operator, responses
 from jan_api.web.context import with_contexts
 from jan_api.web.guards import guard
 from jan_api.web.rendering import render_error
@@ -20,6 +20,7 @@ BLUEPRINTS = [
     *model_routes.blueprints.values(),
     responses.blueprint,
     ollama.blueprint,
+    mcp.blueprint,
     models.blueprint,
     docs.blueprint,
     operator.blueprint,

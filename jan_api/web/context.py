@@ -51,6 +51,9 @@ class RequestContext:
     def name_model(self) -> None:
         if not self.call.is_queued:
             self.headers.append(("x-jan-model", quote(self.call.model_used, safe="/:@+=,")))
+        self.name_dropped()
+
+    def name_dropped(self) -> None:
         if dropped := self.call.all_dropped():
             self.headers.append(("x-jan-dropped", quote(",".join(dropped)[:500], safe=",")))
 

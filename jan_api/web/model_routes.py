@@ -26,7 +26,7 @@ from jan_api.web.context import RequestContext, current_context
 from jan_api.web.rendering import JSON
 from jan_api.wire import NULL, Fields, read_values
 
-_STREAM_HEADERS = (("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no"))
+STREAM_HEADERS = (("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no"))
 
 
 def call_model(endpoint: Endpoint, fields: Fields | None = None) -> Response:
@@ -37,7 +37,7 @@ def call_model(endpoint: Endpoint, fields: Fields | None = None) -> Response:
         fields, uploads = read_multipart(context)
     elif fields is None:
         fields = read_json(context)
-    permit = _admit(context)
+    permit = admit(context)
     turn = StoredTurn(context.runtime.responses, permit.caller, body_limit(context))
     request = _read(context, endpoint, fields, permit.caller, turn)
     request.uploads = uploads
@@ -49,7 +49,7 @@ def call_model(endpoint: Endpoint, fields: Fields | None = None) -> Response:
         return _whole(context, run_to_end(flow), JSON)
     comments = context.runtime.config.server.comment_heartbeats
     body = Delivery(dispatch, flow, context.release, comments=comments).start()
-    context.headers += _STREAM_HEADERS
+    context.headers += STREAM_HEADERS
     content_type = dispatch.content_type or endpoint.dialect.stream_type
     if isinstance(body, bytes):
         return _whole(context, body, content_type)
@@ -57,7 +57,7 @@ def call_model(endpoint: Endpoint, fields: Fields | None = None) -> Response:
     return Response(body, content_type=content_type, direct_passthrough=True)
 
 
-def _admit(context: RequestContext) -> Permit:
+def admit(context: RequestContext) -> Permit:
     """The slot is taken after the body has come, so that slow senders cannot use the slots up."""
     runtime, call, environ = context.runtime, context.call, context.environ
     several = bool(environ.get("wsgi.multiprocess"))

@@ -173,6 +173,15 @@ def _model_paths() -> Json:
 
 def _operator_paths() -> Json:
     return {
+        "/mcp": _post(
+            "Tools",
+            "List and call this key's tools, as an MCP client",
+            "jsonrpc method",
+            {"jsonrpc": _STRING, "id": _either(_STRING, _INTEGER), "method": _STRING, "params": _OBJECT},
+            jsonrpc="2.0",
+            id=1,
+            method="tools/list",
+        ),
         "/approvals": _get("Tools", "List the tool calls that wait for approval"),
         "/approvals/{id}": _post(
             "Tools", "Allow or deny a tool call", "allow", {"allow": _BOOLEAN}, allow=True

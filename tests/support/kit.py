@@ -24,6 +24,7 @@ _NPM_PACKAGES = {
     "codex": "@openai/codex@0.177.4",
     "pi": "@mariozechner/pi-coding-agent@0.73.1",
     "opencode": "opencode-ai@1.19.5",
+    "conformance": "@modelcontextprotocol/conformance@0.2.0-alpha.12",
     "mcp-server-filesystem": "@modelcontextprotocol/server-filesystem@2026.8.31",
     "mcp-server-everything": "@modelcontextprotocol/server-everything@2026.8.31",
 }

@@ -51,6 +51,13 @@ class Tools:
             raise
         return text
 
+    async def work(self, steps: int, pause: float, ctx: Context) -> str:
+        """Reports its progress before each step."""
+        for step in range(steps):
+            await ctx.report_progress(step, steps, f"Step {step}")
+            await anyio.sleep(pause)
+        return "worked"
+
     async def meet(self, count: int, text: str) -> str:
         """Returns once `count` calls are waiting here, the last to arrive first."""
         self._arrived = place = self._arrived + 1

@@ -8,11 +8,17 @@ from itertools import chain, count
 from pathlib import Path
 from threading import Thread
 
+import anyio
+import httpx2
+from mcp import Client
+from mcp.client.streamable_http import streamable_http_client
+
 from jan_api.call import Call
 from jan_api.config.schema import ToolServer
 from jan_api.conversation import Message, Prompt, Text, ToolCall
 from jan_api.events import BlockEnd, BlockStart, Delta, Finish, Start, Usage, collect
 from jan_api.tools.loop import run_loop
+from jan_api.tools.runner import Runner
 from tests.support.processes import Service, free_port
 
 SCRIPT = str(Path(__file__).with_name("mcp_server.py"))
@@ -58,6 +64,20 @@ class McpServer:
             self._service.kill()
 
 
+def with_mcp_client(gateway, work, key=None, **options):
+    """What the async function `work` makes of the official SDK's client, connected to /mcp."""
+
+    async def connect():
+        headers = {"Authorization": f"Bearer {key or gateway.key}"}
+        async with (
+            httpx2.AsyncClient(headers=headers, trust_env=False, timeout=60) as http,
+            Client(streamable_http_client(f"{gateway.root}/mcp", http_client=http), **options) as client,
+        ):
+            return await work(client)
+
+    return anyio.run(connect)
+
+
 def use(name, /, **arguments):
     return ToolCall("", name, json.dumps(arguments))
 
@@ -85,7 +105,8 @@ class Run:
         self.prompts = []
         self._turns = list(turns)
         prompt = Prompt("chat", [Message("user", [Text("Go.")])], **fields)
-        self.batches = run_loop(prompt, self._ask, toolbox, self.call, max_turns=max_turns, live=live)
+        runner = Runner(toolbox, self.call, lambda origin: True)
+        self.batches = run_loop(prompt, self._ask, runner, max_turns=max_turns, live=live)
 
     def finish(self):
         self.events = list(chain.from_iterable(filter(None, self.batches)))

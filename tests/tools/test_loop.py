@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from jan_api.conversation import Media, OutputFormat, Reasoning, Text, ToolCall, ToolChoice
 from jan_api.errors import ContextOverflow, GatewayError, TurnsExhausted
 from jan_api.events import Finish, Start, Usage
-from jan_api.tools import loop
+from jan_api.tools import runner
 from jan_api.tools.loop import read_max_turns
 from tests.support.waiting import wait_until
 from tests.tools.rig import Run, run_tools, turn, use
@@ -64,7 +64,7 @@ def test_start_goes_out_with_the_first_output_even_if_that_is_a_call(toolbox):
 
 
 def test_it_ticks_while_tools_run_and_closing_it_cancels_them(toolbox, server, monkeypatch):
-    monkeypatch.setattr(loop, "TICK_SECONDS", 0.05)
+    monkeypatch.setattr(runner, "TICK_SECONDS", 0.05)
     run = Run(toolbox, turn(use("sleep", seconds=60)), live=True)
     assert [next(filter(None, run.batches)), next(run.batches), next(run.batches)] == [[Start()], None, None]
     wait_until(lambda: server.journal)

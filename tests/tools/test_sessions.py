@@ -78,6 +78,19 @@ def test_a_timeout_and_a_client_that_leaves_cancel_the_tool(connected):
 
 
 @each_protocol
+def test_progress_puts_the_timeout_off_up_to_the_ceiling(connected, monkeypatch):
+    server, toolbox = connected
+    toolbox.reconfigure(Tools(servers={"test": server.entry(timeout=0.7)}))
+    monkeypatch.setattr(session, "LONGEST_CALL_SECONDS", 60)
+    assert run_tools(toolbox, use("work", steps=18, pause=0.05)).texts == ["worked"]
+
+    monkeypatch.setattr(session, "LONGEST_CALL_SECONDS", 0.8)
+    endless = run_tools(toolbox, use("work", steps=10_000, pause=0.05))
+    assert endless.texts == ["ERROR: Tool call 'work' timed out after 0.8 seconds"]
+    toolbox.sessions["test"].timeout = 60
+
+
+@each_protocol
 def test_a_server_killed_mid_call_comes_back_and_the_call_is_not_repeated(connected, monkeypatch):
     server, toolbox = connected
     hang_up = session.Session._hang_up
