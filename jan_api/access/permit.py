@@ -76,7 +76,7 @@ class Permit:
 
     def admit_without_model(self) -> None:
         """For a call of a tool, which spends nothing."""
-        self._limits.check_countable(self.caller, self._several_workers)
+        self._check_countable()
         self._release = self._limits.admit(self.caller)
 
     def await_turn(self, most_tokens: MostTokens) -> Iterator[None]:
@@ -131,11 +131,13 @@ class Permit:
             return ANONYMOUS
         return self._keyring.find(self._presented)
 
+    def _check_countable(self) -> None:
+        if self.caller.has_limits:
+            self._limits.check_countable(f"The key `{self.caller.name}`", self._several_workers)
+
     def _reserve(self, most_tokens: MostTokens) -> None:
-        caller = self.caller
-        if caller.has_limits:
-            self._limits.check_countable(f"The key `{caller.name}`", self._several_workers)
-        if quota := token_quota(caller):
+        self._check_countable()
+        if quota := token_quota(self.caller):
             self._settle = self._limits.reserve(quota, most_tokens())
 
     def _newly_spent(self) -> int:
