@@ -93,6 +93,8 @@ def find_problems(config: Config) -> Iterator[str]:
     for name, tool_server in config.tools.servers.items():
         if bool(tool_server.command) == bool(tool_server.url):
             yield f"{join_key('tools.servers', name)}: give either `command` or `url`"
+    if config.tools.web_search is not None and not re.fullmatch(r".+/.+", config.tools.web_search):
+        yield 'tools.web_search: write SERVER/TOOL, such as "brave/brave_web_search"'
     yield from _name_problems(config)
 
 

@@ -138,6 +138,8 @@ class Tools(Table, frozen=True, kw_only=True):
     ask: list[str] = []
     timeout: Seconds = 30
     mcp_config: Path | None = None
+    # SERVER/TOOL
+    web_search: str | None = None
     servers: dict[str, ToolServer] = {}
 
 
