@@ -12,10 +12,12 @@ import sys
 import threading
 import time
 from concurrent.futures import Future
-from functools import partial
+from email.utils import formatdate
+from functools import lru_cache, partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+import gunicorn.util
 from gunicorn.workers.gthread import ThreadWorker
 
 from jan_api.clock import clock
@@ -64,6 +66,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         clock.start()
         # Each request reads some twenty settings, which would otherwise go through `__getattr__`.
         self.cfg.__dict__.update({name: setting.get() for name, setting in self.cfg.settings.items()})
+        gunicorn.util.http_date = _http_date
         super().init_process()
 
     def notify(self) -> None:
@@ -165,6 +168,13 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         finally:
             client.flush()
 
+    def _keepalive_after(self, conn: Any, keepalive: bool) -> bool:
+        """gunicorn would look for the rest of a body now, and again before the next request."""
+        if keepalive and getattr(conn.parser.mesg.body.reader, "length", None) == 0:
+            conn.parser.mesg = None
+            return True
+        return bool(super()._keepalive_after(conn, keepalive))
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Goes on accepting, so that /ready and new calls get a 503 instead of hanging."""
         if self._stop_began is None:
@@ -216,6 +226,14 @@ class Worker(ThreadWorker):  # type: ignore[misc]
             listener.close()
         self.sockets: list[Any] = []
         self._cap_keepalive(time.monotonic() + _SHORTEST_DRAIN_SECONDS)
+
+
+_format_date = lru_cache(1)(partial(formatdate, usegmt=True))
+
+
+def _http_date(timestamp: float | None = None) -> str:
+    """For the Date header, which gunicorn would work out anew for each response."""
+    return _format_date(int(timestamp or time.time()))
 
 
 class _Heap:

@@ -14,6 +14,7 @@ from jan_api.runtime.trace import trace_lookups
 from jan_api.web import docs, mcp, model_routes, models, ollama, operator, responses
 from jan_api.web.context import with_contexts
 from jan_api.web.guards import guard
+from jan_api.web.lean_flask import LeanFlask
 from jan_api.web.rendering import render_error
 
 BLUEPRINTS = [
@@ -34,7 +35,7 @@ def create_app(source: ConfigSource, last_good: LastGood | None = None) -> Flask
     runtime.rpc.offer(*trace_lookups(runtime))
     answer_other_workers(runtime)
     atexit.register(runtime.close)
-    app = Flask("jan_api.web", static_folder=None)
+    app = LeanFlask("jan_api.web")
     app.extensions["jan_api"] = runtime
     # On the app, because a blueprint's guards and handlers miss unknown routes and methods.
     app.before_request(guard)

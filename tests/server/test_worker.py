@@ -2,6 +2,7 @@ import contextlib
 import http.client
 import itertools
 import json
+import re
 import resource
 import socket
 import threading
@@ -118,3 +119,18 @@ def test_a_response_without_a_body_is_sent_at_once_and_keeps_its_connection(upst
         reply = connection.getresponse()
         assert (reply.status, bool(reply.read()), reply.will_close) == (200, method == "GET", False)
     connection.close()
+
+
+def test_requests_that_come_in_one_packet_are_all_answered(upstream, start_gateway):
+    """The first body is read, the second is not, and the third request asks for the end."""
+    gateway = start_gateway(upstream.provider())
+    head = b"%b HTTP/1.1\r\nHost: localhost\r\n%b\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", gateway.port), timeout=5) as client:
+        client.sendall(
+            head % (b"POST /chat/completions", b"Content-Length: 2")
+            + b"{}"
+            + head % (b"GET /health", b"Content-Length: 2")
+            + b"{}"
+            + head % (b"GET /health", b"Connection: close")
+        )
+        assert re.findall(rb"HTTP/1.1 (\d+)", client.makefile("rb").read()) == [b"400", b"200", b"200"]

@@ -100,3 +100,11 @@ def test_each_request_has_one_log_line_without_its_prompt_or_key(gateway):
 def test_the_banner_has_the_url_the_models_and_a_line_to_try(gateway):
     gateway.wait_for_log(f"curl {gateway.url}/chat/completions")
     assert "Models: model" in gateway.log
+
+
+def test_a_remembered_route_answers_only_its_own_method_and_arguments(gateway):
+    for _ in range(2):
+        assert gateway.get("/chat/completions").status_code == 405
+        assert gateway.post("/chat/completions", json={}).status_code == 400
+        for name in ("first", "second"):
+            assert name in gateway.get(f"/models/{name}").json()["error"]["message"]
