@@ -35,7 +35,7 @@ class _Piece(Struct):
 
     def read_usage(self) -> Usage | None:
         if self.usage and (self.usage.input_tokens or self.usage.output_tokens):
-            return Usage(self.usage.input_tokens or 0, self.usage.output_tokens or 0)
+            return Usage(self.usage.input_tokens or 0, self.usage.output_tokens or 0, cost=self.usage.nanos())
         if self.usage:
             return self.usage.read()
         return Usage(self.tokens_evaluated, self.tokens_predicted) if self.tokens_evaluated else None
@@ -57,11 +57,11 @@ class PassedAnswer:
         self.content_type = exchange.headers.get("content-type", "application/octet-stream")
         self.has_events = "event-stream" in self.content_type.lower()
         self.has_output = False
+        self.reported: Usage | None = None
         self._request = request
         self._exchange = exchange
         self._upstream = upstream
         self._call = call
-        self._reported: Usage | None = None
         self._events = 0
 
     def read(self) -> Flow[bytes]:
@@ -86,7 +86,7 @@ class PassedAnswer:
 
     def usage(self) -> Usage:
         output = self._events if self._request.endpoint.generates else 0
-        return self._reported or Usage(estimate_input(self._request), output)
+        return self.reported or Usage(estimate_input(self._request), output)
 
     def _stream(self) -> Flow[bytes]:
         framer = Framer()
@@ -116,7 +116,7 @@ class PassedAnswer:
             piece = _PIECE.decode(data)
             if piece.error:
                 raise ReportedError(data)
-            self._reported = piece.read_usage() or self._reported
+            self.reported = piece.read_usage() or self.reported
 
     def _note_output(self) -> None:
         self.has_output = True

@@ -38,12 +38,18 @@ _CHOICE_FIELDS = ("n", "best_of", "n_cmpl")
 
 def most_tokens(request: ClientRequest, candidates: Candidates) -> int:
     """The input and output that a request may come to, whichever of the candidates answers."""
-    tokens = round(estimate_input(request) * _INPUT_MARGIN) + _TEMPLATE_TOKENS
+    return most_input(request) + max((most_output(request, it.facts) for it in candidates.targets), default=0)
+
+
+def most_input(request: ClientRequest) -> int:
+    return round(estimate_input(request) * _INPUT_MARGIN) + _TEMPLATE_TOKENS
+
+
+def most_output(request: ClientRequest, facts: ModelFacts) -> int:
     if not request.endpoint.generates:
-        return tokens
-    asked = read_values(request.fields, *_LIMIT_FIELDS, *_CHOICE_FIELDS)
-    output = max((_most_output(asked, target.facts) for target in candidates.targets), default=0)
-    return tokens + output * (1 if request.prompt else _count_prompts(request.fields.get("prompt", NULL)))
+        return 0
+    output = _most_output(read_values(request.fields, *_LIMIT_FIELDS, *_CHOICE_FIELDS), facts)
+    return output * (1 if request.prompt else _count_prompts(request.fields.get("prompt", NULL)))
 
 
 def _most_output(asked: Json, facts: ModelFacts) -> int:
