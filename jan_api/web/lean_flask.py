@@ -5,10 +5,9 @@ from functools import cache, lru_cache
 from typing import Any
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from flask import Flask, Response
+from flask import Flask, Request, Response
 from flask.sessions import NullSession, SessionInterface
 from werkzeug.routing import MapAdapter
-from werkzeug.wrappers import Request
 
 _REMEMBERED_ROUTES = 256
 
@@ -32,7 +31,7 @@ class LeanFlask(Flask):
     def _bind(self, method: str, path: str) -> MapAdapter:
         """No rule depends on the host, and none redirects."""
         adapter = self.url_map.bind("", default_method=method, path_info=path)
-        adapter.match = cache(adapter.match)  # type: ignore[method-assign,assignment]
+        adapter.match = cache(adapter.match)  # type: ignore[method-assign]
         return adapter
 
 
