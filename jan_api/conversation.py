@@ -157,10 +157,11 @@ class Prompt(Struct):
 
 def count_system(messages: list[Message]) -> int:
     """How many messages make up the system prompt."""
-    return next(
-        (at for at, message in enumerate(messages) if message.role not in SYSTEM_ROLES), len(messages)
-    )
+    for at, message in enumerate(messages):
+        if message.role not in SYSTEM_ROLES:
+            return at
+    return len(messages)
 
 
 def call_ids(messages: list[Message]) -> set[str]:
-    return {block.id for message in messages for block in message.blocks if isinstance(block, ToolCall)}
+    return {block.id for message in messages for block in message.blocks if type(block) is ToolCall}

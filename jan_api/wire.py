@@ -150,12 +150,12 @@ def take_each(parent: Json, name: str, read: Callable[[Json], T], default: Any =
 
 
 def take_choice(parent: Json, name: str, choices: dict[str, T], default: Any = _REQUIRED) -> T:
+    if type(value := parent.get(name)) is str and value in choices:
+        return choices[value]
     value = take(parent, name, str, default if default is _REQUIRED else None)
     if value is None:
         return default  # type: ignore[no-any-return]
-    if value not in choices:
-        raise FieldError(name, f"must be one of: {', '.join(choices)}")
-    return choices[value]
+    raise FieldError(name, f"must be one of: {', '.join(choices)}")
 
 
 def take_strings(parent: Json, name: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from functools import lru_cache, partial
 
 from msgspec.structs import replace
 
@@ -13,11 +14,12 @@ from jan_api.wire import is_json_object
 # What Gemini's docs say to send for a call that it did not make itself.
 _UNSIGNED = "skip_thought_signature_validator"
 _ALPHABET = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
+_id_pattern = lru_cache(partial(re.compile, flags=re.DOTALL))
 
 
 def fit_calls(messages: list[Message], quirks: Quirks) -> list[Message]:
     """Expects results that are already paired with their calls."""
-    fits = re.compile(quirks.call_id_pattern, re.DOTALL).fullmatch
+    fits = _id_pattern(quirks.call_id_pattern).fullmatch
     used: set[str] = set()
     fitted = list(messages)
     for at, message in enumerate(messages):

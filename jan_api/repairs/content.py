@@ -33,6 +33,7 @@ class ContentRepair:
     def __init__(self, quirks: Quirks, *, native: bool) -> None:
         self.left_out: set[str] = set()
         self.made: set[str] = set()
+        self.was_plain = True
         self._images: ImageRepair | None = None
         self._surplus_images = 0
         self._quirks = quirks
@@ -51,6 +52,7 @@ class ContentRepair:
             if message.blocks and self._is_plain(message.blocks):
                 fitted.append(message)
                 continue
+            self.was_plain = False
             blocks = [it for block in message.blocks if (it := self._fit_block(block, message is asking))]
             if blocks or (self._takes_blanks and message.role != "assistant"):
                 fitted.append(message if blocks == message.blocks else replace(message, blocks=blocks))

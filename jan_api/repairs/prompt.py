@@ -54,7 +54,7 @@ def repair(prompt: Prompt, quirks: Quirks, *, native: bool, runs_locally: bool =
     if prompt.stop:
         _fit_stops(repaired, quirks, is_engine=is_engine)
     content = ContentRepair(quirks, native=native)
-    fitted.messages = _fit_turns(content.fit(fitted.messages), quirks)
+    fitted.messages = _fit_turns(content.fit(fitted.messages), quirks, is_plain=content.was_plain)
     if lacks_signed_reasoning(fitted, quirks, native=native):
         left_out.append("signed_reasoning")
     fitted.max_tokens = _fit_limit(prompt.max_tokens, quirks)
@@ -108,9 +108,9 @@ def _fit_stops(repaired: Repaired, quirks: Quirks, *, is_engine: bool) -> None:
         expected.keeps_stops, fitted.stop = True, []
 
 
-def _fit_turns(messages: list[Message], quirks: Quirks) -> list[Message]:
+def _fit_turns(messages: list[Message], quirks: Quirks, *, is_plain: bool) -> list[Message]:
     messages = fit_calls(pair_results(messages), quirks)
-    if not quirks.media_in_results:
+    if not (is_plain or quirks.media_in_results):
         messages = lift_media(messages)
     if not quirks.free_turns:
         messages = alternate_roles(messages, quirks)

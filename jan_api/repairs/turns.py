@@ -26,7 +26,7 @@ _BRIEFING_CHARACTERS = 2000
 def pair_results(messages: list[Message]) -> list[Message]:
     """Each assistant message is followed at once by one result for each of its calls, in their order."""
     paired: list[Message] = []
-    calls: list[ToolCall] = []
+    calls: list[str] = []
     after: list[Message] = []
     for message in _join_split_turns(messages):
         if message.role != "assistant":
@@ -34,13 +34,13 @@ def pair_results(messages: list[Message]) -> list[Message]:
             continue
         paired += _answer(calls, after)
         paired.append(message)
-        calls, after = [block for block in message.blocks if type(block) is ToolCall], []
+        calls, after = [block.id for block in message.blocks if type(block) is ToolCall], []
     return paired + _answer(calls, after)
 
 
 def _join_split_turns(messages: list[Message]) -> list[Message]:
     """Some clients send each call of one turn as a message of its own."""
-    if not any(first.role == second.role == "assistant" for first, second in pairwise(messages)):
+    if ("assistant", "assistant") not in pairwise([message.role for message in messages]):
         return messages
     joined: list[Message] = []
     for _, group in groupby(messages, key=lambda message: message.role):
@@ -50,18 +50,16 @@ def _join_split_turns(messages: list[Message]) -> list[Message]:
     return joined
 
 
-def _answer(calls: list[ToolCall], after: list[Message]) -> list[Message]:
-    if len(after) == 1:
-        given = [block.call_id for block in after[0].blocks if type(block) is ToolResult]
-        if given == [call.id for call in calls]:
-            return after
+def _answer(calls: list[str], after: list[Message]) -> list[Message]:
+    if len(after) == 1 and calls == [block.call_id for block in after[0].blocks if type(block) is ToolResult]:
+        return after
     results: dict[str, deque[ToolResult]] = defaultdict(deque)
     for message in after:
         for block in message.blocks:
             if isinstance(block, ToolResult):
                 results[block.call_id].append(block)
     answers: list[Block] = [
-        results[call.id].popleft() if results[call.id] else ToolResult(call.id, [Text(_NO_RESULT)], True)
+        results[call].popleft() if results[call] else ToolResult(call, [Text(_NO_RESULT)], True)
         for call in calls
     ]
     orphans: list[Block] = [

@@ -36,6 +36,8 @@ class SignatureCache:
         self._owners[key_name] = owner
 
     def keep(self, key_name: str, blocks: list[Output]) -> None:
+        if not blocks:
+            return
         first_call = next((block for block in blocks if isinstance(block, ToolCall)), None)
         thoughts = [block for block in blocks if isinstance(block, Reasoning) and block.signature]
         signatures = {

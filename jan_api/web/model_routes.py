@@ -23,6 +23,7 @@ from jan_api.routing.facts import Candidates
 from jan_api.runtime.body_budget import COPIES, Share, memory_for
 from jan_api.web.body import body_limit, hold, read_json, read_multipart
 from jan_api.web.context import RequestContext, current_context
+from jan_api.web.lean_flask import PostResponse
 from jan_api.web.rendering import JSON
 from jan_api.wire import NULL, Fields, read_values
 
@@ -54,7 +55,7 @@ def call_model(endpoint: Endpoint, fields: Fields | None = None) -> Response:
     if isinstance(body, bytes):
         return _whole(context, body, content_type)
     context.name_model()
-    return Response(body, content_type=content_type, direct_passthrough=True)
+    return PostResponse(body, content_type=content_type)
 
 
 def admit(context: RequestContext) -> Permit:
@@ -147,7 +148,7 @@ def _objection(
 def _whole(context: RequestContext, body: bytes, content_type: str) -> Response:
     context.release()
     context.name_model()
-    return Response(body, content_type=content_type, direct_passthrough=True)
+    return PostResponse(body, content_type=content_type)
 
 
 blueprints = {dialect: Blueprint(dialect.name, __name__) for dialect in DIALECTS}

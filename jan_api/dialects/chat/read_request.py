@@ -113,13 +113,18 @@ def _read_part(part: Json) -> Content:
 def _read_call(call: Json) -> ToolCall:
     call_id = take(call, "id", str, "")
     if call.get("type") == "custom":
-        name = take_object(call, "custom", lambda custom: take(custom, "name", str))
+        name = take_object(call, "custom", _read_name)
         return ToolCall(call_id, name, encode({"input": call["custom"].get("input")}).decode(), source=call)
-    name = take_object(call, "function", lambda function: take(function, "name", str))
+    name = take_object(call, "function", _read_name)
     arguments = call["function"].get("arguments")
     if type(arguments) is not str:
         arguments = encode(arguments).decode()
     return ToolCall(call_id, name, arguments, signature_of(call.get("extra_content")), call)
+
+
+def _read_name(function: Json) -> str:
+    name: str = take(function, "name", str)
+    return name
 
 
 def _read_tool(tool: Json) -> list[Tool]:
@@ -142,7 +147,7 @@ def _read_tool_choice(body: Json, prompt: Prompt) -> None:
 
 
 def _read_named_choice(choice: Json) -> ToolChoice:
-    return ToolChoice("named", take_object(choice, "function", lambda it: take(it, "name", str)))
+    return ToolChoice("named", take_object(choice, "function", _read_name))
 
 
 def _read_format(spec: Json, prompt: Prompt) -> None:
