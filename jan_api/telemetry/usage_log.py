@@ -323,9 +323,10 @@ def report(
 
 
 def series(db: sqlite3.Connection, since: int, step: int, count: int) -> list[Totals]:
-    """`count` steps without gaps. `since` is a multiple of `step`, and `step` is whole minutes."""
+    """`count` steps without gaps. `step` is whole minutes. The first step counts only from `since`."""
     found = {start: values for start, _, *values in _sum(db, since, NEVER, "all", step)}
-    starts = range(since, since + step * count, step)
+    first = since // step * step
+    starts = range(first, first + step * count, step)
     return [_totals(start, found[start]) if start in found else Totals(start) for start in starts]
 
 
