@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Protocol
 
 from jan_api.call import Call
+from jan_api.clock import clock
 from jan_api.errors import GatewayError
 from jan_api.events import TICK_SECONDS
 from jan_api.routing.scheduler import Load, Option, Scheduler, Served, Ticket
@@ -52,25 +53,25 @@ class Queue:
         self, ticket: Ticket, find_options: FindOptions, call: Call, timeout: float
     ) -> Generator[None, None, None]:
         """Yields ticks until the ticket has a slot."""
-        wake, began = self._watch(ticket), time.monotonic()
+        wake, began = self._watch(ticket), clock.now()
         next_tick = began + TICK_SECONDS
-        call.queued_since = call.elapsed()
+        call.queued_since = since = call.elapsed()
         try:
             call.on_cancel(wake.set)
             while not self._has_slot(ticket):
-                if (left := began + timeout - time.monotonic()) <= 0:
+                if (left := began + timeout - clock.now()) <= 0:
                     raise _waited_too_long(ticket, timeout)
                 if not wake.wait(min(_REVIEW_SECONDS, TICK_SECONDS, left)):
                     self._review(ticket, find_options)
                 wake.clear()
                 call.raise_if_cancelled()
-                if time.monotonic() >= next_tick:
+                if clock.now() >= next_tick:
                     next_tick += TICK_SECONDS
                     yield None
         finally:
             call.on_cancel(None)
             call.queued_since = None
-            call.queued_seconds += time.monotonic() - began
+            call.queued_seconds += call.elapsed() - since
             self._wakes.pop(ticket)
 
     def leave(self, ticket: Ticket, served: Served | None = None) -> None:
@@ -123,10 +124,10 @@ class Queue:
 
     def _watch(self, ticket: Ticket) -> threading.Event:
         with self._lock:
-            wake = self._wakes[ticket] = threading.Event()
             if not self._is_polling:
                 threading.Thread(target=self._poll, name="queue", daemon=True).start()
                 self._is_polling = True
+            wake = self._wakes[ticket] = threading.Event()
         return wake
 
     def _poll(self) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
+from itertools import chain
 
 from msgspec import Struct
 
@@ -121,6 +122,15 @@ class _Member:
         context = self.capacity.context
         return not context or sum(self.running.values()) + self.need_of(ticket) <= context
 
+    def can_let_past(self, ticket: Ticket, large: Ticket) -> bool:
+        """Whether the large call would still fit as soon as those that it can never run beside have ended."""
+        if large.alone_on == self.name:
+            return False
+        room = (self.capacity.context or 0) - self.need_of(large)
+        return (
+            sum(tokens for tokens in self.running.values() if tokens <= room) + self.need_of(ticket) <= room
+        )
+
     def expected_wait(self, ahead: int, now: float) -> float:
         """A call that is late already is likely to take as long again."""
         soonest = min((abs(self._expected_end(ticket) - now) for ticket in self.running), default=0)
@@ -157,7 +167,7 @@ class _Share:
     """How much one key has had of one model lately."""
 
     def __init__(self) -> None:
-        self.running = 0
+        self.running: set[Ticket] = set()
         self._seconds = self._at = 0.0
 
     def seconds(self, now: float) -> float:
@@ -255,8 +265,11 @@ class Scheduler:
 
     def share_of(self, ticket: Ticket, now: float) -> float:
         """The seconds that its key has lately had of its model, calls that still run included."""
-        share = self._shares[ticket.key, ticket.model]
-        return share.seconds(now) + share.running * self._members[ticket.options[0].member].call_seconds
+        share, usual = (
+            self._shares[ticket.key, ticket.model],
+            self._members[ticket.options[0].member].call_seconds,
+        )
+        return share.seconds(now) + sum(max(now - it.started, usual) for it in share.running)
 
     def _member(self, name: str) -> _Member:
         if name not in self._members:
@@ -267,25 +280,28 @@ class Scheduler:
         ticket.member, ticket.started = member.name, now
         member.running[ticket] = member.need_of(ticket) if ticket.prompt_tokens else 0
         member.is_taken_whole = ticket.alone_on == member.name
-        self._shares[ticket.key, ticket.model].running += 1
+        self._shares[ticket.key, ticket.model].running.add(ticket)
 
     def _vacate(self, ticket: Ticket) -> _Member:
         member, ticket.member = self._members[ticket.member], ""
         del member.running[ticket]
         member.is_taken_whole = False
-        self._shares[ticket.key, ticket.model].running -= 1
+        self._shares[ticket.key, ticket.model].running.remove(ticket)
         return member
 
     def _forget_idle(self) -> None:
         """Clients choose the names, so there can be any number of them."""
-        wanted = {option.member for ticket in self.waiting for option in ticket.options}
-        self._members = {name: it for name, it in self._members.items() if it.running or name in wanted}
+        tickets = chain(self.waiting, *(member.running for member in self._members.values()))
+        wanted = {option.member for ticket in tickets for option in ticket.options}
+        self._members = {name: it for name, it in self._members.items() if name in wanted}
         for pair in [pair for pair, share in self._shares.items() if not share.running]:
             del self._shares[pair]
 
     def _next(self, now: float) -> tuple[Ticket, _Member] | None:
         """The most deserving ticket that can start, and where."""
-        wanted = {option.member for ticket in self.waiting for option in ticket.options}
+        wanted = {
+            it.member for ticket in self.waiting for it in ticket.options if it.after <= now - ticket.arrived
+        }
         free = {name for name in wanted if self._members[name].has_slot(now)}
         if not free:
             return None
@@ -295,32 +311,31 @@ class Scheduler:
             seconds = {pair: self.share_of(ticket, now) for pair, ticket in shares.items()}
             tickets.sort(key=lambda it: (seconds[it.key, it.model], _place_in_key(it)))
         ahead: Counter[str] = Counter()
+        # For a member, the call that waits for room in its context.
+        reserved: dict[str, Ticket] = {}
         for ticket in tickets:
-            if member := self._choose(ticket, free, ahead, now):
-                return ticket, member
+            for member in self._worth_going_to(ticket, free, ahead[ticket.warm_member], now):
+                large = reserved.get(member.name)
+                if member.has_tokens_for(ticket) and (not large or member.can_let_past(ticket, large)):
+                    return ticket, member
+                # Or a stream of small prompts would keep a large one out for good.
+                if now - ticket.arrived > 2 * member.call_seconds:
+                    reserved.setdefault(member.name, ticket)
+            ahead[ticket.warm_member] += 1
         return None
 
-    def _choose(self, ticket: Ticket, free: set[str], ahead: Counter[str], now: float) -> _Member | None:
-        """A ticket that waits on is noted in `ahead`, or reserves a member by taking it from `free`."""
+    def _worth_going_to(self, ticket: Ticket, free: set[str], ahead: int, now: float) -> list[_Member]:
+        """Of the `free` members, best first. `ahead` counts the calls before it that want its warm member."""
         waited = now - ticket.arrived
         options = [option for option in ticket.options if option.after <= waited]
-        able = []
-        for member in (self._members[option.member] for option in options if option.member in free):
-            if member.has_tokens_for(ticket):
-                able.append(member)
-            elif waited > 2 * member.call_seconds:
-                # Or a stream of small prompts would keep a large one out for good.
-                free.discard(member.name)
+        members = [self._members[option.member] for option in options if option.member in free]
         if not any(option.member == ticket.warm_member and option.attracts for option in options):
-            return able[0] if able else None
+            return members
         warm = self._members[ticket.warm_member]
-        if warm in able:
-            return warm
         # Having waited as long as a fresh reading takes, it has lost at most as much again by leaving.
-        wait = max(warm.expected_wait(ahead[warm.name], now), waited)
-        quicker = next((it for it in able if _reading_seconds(ticket, warm, it) < wait), None)
-        ahead[warm.name] += quicker is None
-        return quicker
+        wait = max(warm.expected_wait(ahead, now), waited)
+        quicker = [it for it in members if it is not warm and _reading_seconds(ticket, warm, it) < wait]
+        return [warm, *quicker] if warm in members else quicker
 
 
 def _place_in_key(ticket: Ticket) -> float:

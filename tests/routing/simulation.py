@@ -69,12 +69,12 @@ class Simulation:
 
         take(0, opening or [((key, next(self._serials)), tokens)])
 
-    def batch(self, key, calls, at_once, *, tokens=100, **options):
+    def batch(self, key, calls, at_once, *, tokens=100, shots=1500, **options):
         numbers = iter(range(calls))
 
         def send():
             if (number := next(numbers, None)) is not None:
-                self.call(key, [("shots", 1500), ((key, number), tokens)], then=send, **options)
+                self.call(key, [("shots", shots), ((key, number), tokens)], then=send, **options)
 
         for _ in range(at_once):
             send()

@@ -150,3 +150,33 @@ def test_no_slot_is_idle_or_leaked_whatever_is_cancelled(seed):
         simulation.later(dice.uniform(0, 4), lambda number=number: arrive(number))
     served = simulation.run(no_idle_slot).served
     assert (sum(map(len, served.values())) + len(cancelled), scheduler.loads()) == (80, {})
+
+
+def test_a_key_whose_calls_run_long_does_not_gather_every_slot():
+    simulation = Simulation(a=Box(Capacity(4)))
+    for number in range(4):
+        simulation.later(
+            10 + 40 * number, lambda number=number: simulation.call("long", [(number, 1)], seconds=300)
+        )
+    simulation.batch("chatty", 2000, 8)
+    assert max(simulation.run().waits("chatty")) < 5
+
+
+def test_small_prompts_go_past_a_large_one_if_that_does_not_delay_it():
+    simulation = Simulation(a=Box(Capacity(4, context=8192)))
+    simulation.call("agent", [("first", 5000)], seconds=100)
+    simulation.call("agent", [("second", 5000)])
+    simulation.later(10, lambda: simulation.batch("agent", 3, 1, shots=10))
+    *small, first, second = simulation.run().served["agent"]
+    assert max(it.wait for it in small) < 1
+    assert second.started == first.ended
+
+
+def test_a_conversation_that_waits_for_its_own_member_keeps_no_other_idle():
+    simulation = Simulation(a=Box(Capacity(1), 100), b=Box(Capacity(4, context=8192), 100))
+    simulation.converse("agent", 2, tokens=6000, pause=0.1)
+    simulation.later(60.25, lambda: simulation.call("other", [("x", 10)], seconds=20, on={"a": 0}))
+    simulation.later(55, lambda: simulation.call("other", [("y", 1000)], seconds=60, on={"b": 0}))
+    simulation.later(70, lambda: simulation.call("agent", [("z", 1000)], turn=-1, on={"a": NEVER, "b": 0}))
+    (small,) = (it for it in simulation.run().served["agent"] if it.turn == -1)
+    assert small.started == small.arrived
