@@ -3,6 +3,7 @@
 import select
 import socket
 import threading
+from collections import Counter
 
 from jan_api.access.permit import Permit
 from jan_api.call import Call
@@ -42,8 +43,20 @@ class OpenCalls:
         with self._lock:
             if len(self._clients) >= limit:
                 message = f"The gateway is busy with {limit} calls ({cause}); try again shortly."
-                raise GatewayError(503, message, code="overloaded", retry_after=1)
+                busy = GatewayError(503, message, code="overloaded", retry_after=1)
+                if (surplus := self._surplus_beside(call)) is None:
+                    raise busy
+                surplus.cancel(busy)
+                del self._clients[surplus], self._permits[surplus]
             self._clients[call], self._permits[call] = client, permit
+
+    def _surplus_beside(self, newcomer: Call) -> Call | None:
+        """The newest waiting call of the key with most calls, so that one batch cannot keep everyone out."""
+        counts = Counter(call.key_name for call in self._clients)
+        # One that has been tried may have had effects, so it must not be told that nothing was done.
+        waiting = [call for call in reversed(self._clients) if call.is_queued and not call.attempts]
+        surplus = max(waiting, key=lambda call: counts[call.key_name], default=None)
+        return surplus if surplus and counts[surplus.key_name] > counts[newcomer.key_name] + 1 else None
 
     def remove(self, call: Call) -> None:
         with self._lock:

@@ -114,6 +114,23 @@ def test_a_free_slot_goes_to_the_key_that_has_had_least(world):
     assert texts(world.a)[1:] == ["person", *["batch"] * 5]
 
 
+def test_a_batch_that_fills_the_gateway_makes_room_for_another_key(start_upstream, start_gateway):
+    upstream, gate = start_upstream(), threading.Event()
+    upstream.queue(lambda request: gate.wait(30) and Answer("Held"))
+    gateway = start_gateway(table("server", api_key="admin-key", max_requests=4) + upstream.provider(slots=1))
+    key = gateway.cli("keys", "add", "person").stdout.split()[0]
+    wait_until(lambda: gateway.get("/models", key=key).ok, "the new key")
+    with ThreadPoolExecutor(5) as pool:
+        batch = [pool.submit(gateway.chat) for _ in range(4)]
+        wait_until(lambda: "requests_queued 3.0" in gateway.get("/metrics").text, "a full house")
+        assert gateway.chat().status_code == 503
+        person = pool.submit(gateway.chat, key=key)
+        wait_until(lambda: any(call.done() for call in batch), "a call of the batch to make room")
+        gate.set()
+    assert person.result().ok
+    assert sorted(call.result().status_code for call in batch) == [200, 200, 200, 503]
+
+
 def test_a_busy_member_hands_over_to_its_local_twin_but_not_to_a_hosted_one(world):
     name = f"group/order-{world.model}"
     world.hold(world.a, name)
