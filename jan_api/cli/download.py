@@ -21,15 +21,24 @@ def choose_for_this_machine(name: HubName) -> Choice:
     return choose(name, prefers_gguf=bool(mlx_program(MlxEngine()).missing))
 
 
-def warn_of_size(download: Download) -> None:
-    """A graphics card may have the memory that the machine lacks, so this is no error."""
-    if download.bytes_missing() and download.size > 0.8 * total_memory():
-        click.echo(
+def warn_first(download: Download) -> None:
+    """Neither is an error: a graphics card may have the memory, and MLX can be installed later."""
+    if not download.bytes_missing():
+        return
+    doubts = []
+    if download.size > 0.8 * total_memory():
+        doubts.append(
             f"It takes {in_units(download.size)} and more for its context, and this machine has "
             f"{in_units(total_memory())} of memory. It will be very slow, or not load at all; "
-            "a smaller model or quantisation would suit it better.",
-            err=True,
+            "a smaller model or quantisation would suit it better."
         )
+    if download.choice.kind == "mlx" and mlx_program(MlxEngine()).missing:
+        doubts.append(
+            f"{download.choice.repo} has safetensors ({in_units(download.size)}), which need MLX, and that "
+            "is not installed. For llama.cpp, pull a repo of GGUF files; its name usually ends in -GGUF."
+        )
+    if doubts:
+        click.echo("\n".join(doubts), err=True)
         if sys.stdin.isatty():
             click.confirm("Download it anyway?", abort=True, err=True)
 
@@ -55,7 +64,7 @@ def _main(job: str, name: str) -> None:
         print(choose_for_this_machine(read_hub_name(name) or HubName(name)).kind)
     else:
         download = safetensors_download(name)
-        warn_of_size(download)
+        warn_first(download)
         run_with_progress(download)
 
 

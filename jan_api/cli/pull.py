@@ -17,7 +17,7 @@ def command(name: str, source: ConfigSource) -> None:
 
     REPO may also be the address of a repo or of one of its files. Without QUANT, about four bits are chosen.
     """
-    from jan_api.cli.download import choose_for_this_machine, run_with_progress, warn_of_size
+    from jan_api.cli.download import choose_for_this_machine, run_with_progress, warn_first
     from jan_api.engines.download import Download
     from jan_api.engines.hub import in_units, read_hub_name
     from jan_api.engines.inventory import take_inventory
@@ -26,14 +26,14 @@ def command(name: str, source: ConfigSource) -> None:
 
     if not (hub_name := read_hub_name(name)):
         raise click.UsageError(
-            f"`{name}` is not on Hugging Face; write OWNER/NAME, or paste a repo's address."
+            f"Models come from Hugging Face, and `{printable(name)}` is not how it names one; "
+            "write OWNER/NAME or OWNER/NAME:QUANT, or paste the address of a repo or of a file."
         )
     config = source.load(needs=("server.data_dir",))
     try:
-        download = Download(choose_for_this_machine(hub_name))
+        download = Download(choose_for_this_machine(hub_name), PulledModels(config.server.data_dir))
         download.check_disk()
-        warn_of_size(download)
-        download.record(PulledModels(config.server.data_dir))
+        warn_first(download)
         run_with_progress(download)
     except EngineFailure as error:
         raise click.ClickException(f"{printable(str(error), 2000)}.") from None
@@ -41,10 +41,11 @@ def command(name: str, source: ConfigSource) -> None:
         raise click.ClickException("Stopped. Run the same command to go on from here.") from None
     model_id = printable(download.choice.id)
     click.echo(f"{model_id} is here ({in_units(download.size)}).")
-    program = take_inventory(config).programs.get(download.choice.kind)
+    inventory = take_inventory(config)
+    program, model = inventory.programs.get(download.choice.kind), inventory.models.get(download.choice.id)
     if program and program.missing:
         click.echo(f"It cannot run yet: {program.missing}.", err=True)
-    else:
+    elif not (model and model.embedding):
         click.echo(
             f"With the gateway running, try: jan-api launch claude --model {shlex.quote(model_id)}", err=True
         )

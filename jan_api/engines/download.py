@@ -4,7 +4,6 @@ huggingface_hub does the talking. It starts a file afresh in each process, so th
 """
 
 import contextlib
-import fcntl
 import hashlib
 import io
 import os
@@ -25,7 +24,7 @@ from jan_api.engines.gguf_files import (
     shards_of,
     stem_of,
 )
-from jan_api.engines.hub import HubName, folder_of, in_units
+from jan_api.engines.hub import HubName, alone_in, folder_of, in_units
 from jan_api.engines.protocol import EngineFailure, EngineKind
 from jan_api.engines.pulled import Pulled, PulledModels
 
@@ -49,6 +48,7 @@ class Choice(NamedTuple):
     kind: EngineKind
     repo: str
     commit: str
+    is_of_main: bool
     names: list[str]
 
 
@@ -63,10 +63,14 @@ class _File(NamedTuple):
     def unfinished(self) -> Path:
         return self.blob.with_name(f"{self.blob.name}.pull.incomplete")
 
+    @property
+    def is_here(self) -> bool:
+        return os.path.exists(self.link) or os.path.exists(self.blob)
+
     def bytes_here(self) -> int:
-        if self.link.exists() or self.blob.exists():
-            return self.size
-        return min(self.unfinished.stat().st_size, self.size) if self.unfinished.exists() else 0
+        with contextlib.suppress(OSError):
+            return self.size if self.is_here else min(self.unfinished.stat().st_size, self.size)
+        return 0
 
 
 def choose(name: HubName, *, prefers_gguf: bool) -> Choice:
@@ -77,23 +81,30 @@ def choose(name: HubName, *, prefers_gguf: bool) -> Choice:
         info = HfApi().model_info(name.repo, revision=name.revision, timeout=_LOOKUP_SECONDS)
     names = [file.rfilename for file in info.siblings or ()]
     names = [it for it in names if not {"", ".", ".."} & set(it.split("/"))]
-    models = [it for it in names if is_gguf(it) and not is_named_as_projector(it) and "imatrix" not in it]
+    # Hugging Face takes a name in any case, and the id should not depend on how it was typed.
+    repo = info.id if str(info.id).lower() == name.repo.lower() else name.repo
+    is_of_main = name.revision == "main"
+    models = list(filter(_is_model, names))
     weights = [it for it in names if fnmatchcase(it, _WEIGHTS)]
     if weights and not (models and (name.tag or prefers_gguf)):
         if name.tag and name.tag not in names:
             raise EngineFailure(f"{name.repo} has no GGUF files, so leave out `:{name.tag}`")
         rest = [it for it in names if "/" not in it and any(fnmatchcase(it, glob) for glob in _PATTERNS)]
-        return Choice(name.repo, "mlx", name.repo, info.sha, sorted(rest, key=weights.__contains__))
+        return Choice(repo, "mlx", repo, info.sha, is_of_main, sorted(rest, key=weights.__contains__))
     if not models:
         raise EngineFailure(f"{name.repo} has neither GGUF files nor safetensors weights")
-    # Hugging Face takes a name in any case, and the id should not depend on how it was typed.
-    repo = info.id if str(info.id).lower() == name.repo.lower() else name.repo
     tags = _tags_of(models)
     model = _pick(repo, name.tag, tags)
     if absent := [shard for shard in shards_of(model) if shard not in names]:
         raise EngineFailure(f"{repo} lacks {absent[0]}, which is a part of that model")
     files = [*_projector(model, names), *reversed(shards_of(model))]
-    return Choice(f"{repo}:{tags[model]}", "llama.cpp", repo, info.sha, files)
+    return Choice(f"{repo}:{tags[model]}", "llama.cpp", repo, info.sha, is_of_main, files)
+
+
+def _is_model(name: str) -> bool:
+    """An importance matrix is a GGUF file too, and the models that were made with one often say so."""
+    is_matrix = "imatrix" in name.lower() and not quantisation_of(name)
+    return is_gguf(name) and not is_named_as_projector(name) and not is_matrix
 
 
 def _tags_of(models: Sequence[str]) -> dict[str, str]:
@@ -139,62 +150,78 @@ def _projector(model: str, names: Sequence[str]) -> list[str]:
 
 
 class Download:
-    """The fetching of one choice. Making it asks for the size of each file, and writes nothing."""
+    """The fetching of one choice. Making it asks for the size of each file, and writes nothing.
 
-    def __init__(self, choice: Choice) -> None:
+    With `pulled`, each file is recorded there just before it is made, so that `rm` knows whose it is.
+    """
+
+    def __init__(self, choice: Choice, pulled: PulledModels | None = None) -> None:
         self.choice = choice
+        self._pulled = pulled
         self._folder = folder_of(choice.repo)
         self._snapshot = self._folder / "snapshots" / _plain(choice.commit)
         self._files = [self._describe(name) for name in choice.names]
         self.size = sum(file.size for file in self._files)
+        self._record = Pulled(
+            id=choice.id,
+            kind=choice.kind,
+            folder=str(self._folder),
+            location=str(self._snapshot if choice.kind == "mlx" else self._files[-1].link),
+            files=[str(file.link) for file in self._files],
+            fetched=[],
+        )
 
     def bytes_missing(self) -> int:
         return self.size - sum(file.bytes_here() for file in self._files)
 
     def check_disk(self) -> None:
-        existing = next(folder for folder in (self._folder, *self._folder.parents) if folder.exists())
+        existing = next(folder for folder in (self._folder, *self._folder.parents) if os.path.exists(folder))
         if (free := shutil.disk_usage(existing).free) < self.bytes_missing():
             raise EngineFailure(
                 f"{self.choice.id} needs {in_units(self.bytes_missing())} of disk, and {existing} has "
                 f"{in_units(free)} free. Make room, or set HF_HOME to a folder on another disk"
             )
 
-    def record(self, pulled: PulledModels) -> None:
-        """Comes first, so that a later pull or `rm` knows whose an unfinished download is."""
-        records = list(pulled)
-        ours = {name for record in records for name in record.fetched}
-        fetched = [name for record in records if record.id == self.choice.id for name in record.fetched]
-        for file in self._files:
-            paths = (file.link, file.blob, file.unfinished)
-            is_anothers = file.link.exists() and str(file.link) not in ours
-            fetched += [str(it) for it in paths if not is_anothers and (str(it) in ours or not it.exists())]
-        record = Pulled(
-            id=self.choice.id,
-            kind=self.choice.kind,
-            folder=str(self._folder),
-            location=str(self._snapshot if self.choice.kind == "mlx" else self._files[-1].link),
-            files=[str(file.link) for file in self._files],
-            fetched=list(dict.fromkeys(fetched)),
-        )
-        with _explained(self.choice.repo):
-            pulled.save(record)
-
     def run(self, on_progress: Progress) -> Path:
         """Goes on from where an earlier one stopped. Returns the folder that has the files."""
-        with _explained(self.choice.repo), _alone_in(self._folder / "blobs"):
-            for file in self._files:
-                if not (file.link.exists() or file.blob.exists()):
-                    _fetch(file, lambda: on_progress(self.size - self.bytes_missing(), self.size))
-                if not file.link.exists():
-                    file.link.parent.mkdir(parents=True, exist_ok=True)
-                    file.link.unlink(missing_ok=True)
-                    file.link.symlink_to(os.path.relpath(file.blob, file.link.parent))
-            # Programs find a repo's files through this. It may be leading them to other quantisations.
-            ref = self._folder / "refs/main"
-            if self.choice.kind == "mlx" or not ref.exists():
-                ref.parent.mkdir(exist_ok=True)
-                ref.write_text(self.choice.commit)
+        with _explained(self.choice.repo):
+            (self._folder / "blobs").mkdir(parents=True, exist_ok=True)
+            with alone_in(self._folder, self._say_why_it_waits):
+                self._fetch_all(lambda: on_progress(self.size - self.bytes_missing(), self.size))
         return self._snapshot
+
+    def _say_why_it_waits(self) -> None:
+        print(f"Waiting for another download from {self.choice.repo}", file=sys.stderr)
+
+    def _fetch_all(self, on_write: Callable[[], None]) -> None:
+        paths = {str(path) for file in self._files for path in (file.link, file.blob)}
+        # What was fetched for another model, such as a projector, is this one's too.
+        self._claim(*(name for record in self._pulled or () for name in record.fetched if name in paths))
+        for file in self._files:
+            if not file.is_here:
+                self._claim(file.unfinished)
+                _fetch(file, on_write)
+            # Another program may have been quicker.
+            if not file.is_here:
+                self._claim(file.blob)
+                file.unfinished.replace(file.blob)
+            file.unfinished.unlink(missing_ok=True)
+            if not file.link.exists():
+                self._claim(file.link)
+                file.link.parent.mkdir(parents=True, exist_ok=True)
+                file.link.unlink(missing_ok=True)
+                file.link.symlink_to(os.path.relpath(file.blob, file.link.parent))
+        if self._pulled:
+            self._pulled.complete(self._record, paths)
+        # Programs find a repo's files through this. It may be leading them to other quantisations.
+        ref = self._folder / "refs/main"
+        if self.choice.is_of_main and (self.choice.kind == "mlx" or not ref.exists()):
+            ref.parent.mkdir(exist_ok=True)
+            ref.write_text(self.choice.commit)
+
+    def _claim(self, *paths: Path | str) -> None:
+        if self._pulled:
+            self._pulled.claim(self._record, map(str, paths))
 
     def _describe(self, name: str) -> _File:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
@@ -237,19 +264,6 @@ def _fetch(file: _File, on_write: Callable[[], None]) -> None:
     if not is_intact:
         file.unfinished.unlink()
         raise ValueError(f"{file.link.name} arrived damaged; try again")
-    file.unfinished.replace(file.blob)
-
-
-@contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Two pulls of one file would both append to it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _plain(name: str | None) -> str:
@@ -269,11 +283,15 @@ def _explained(repo: str) -> Iterator[None]:
 
 
 def _cause(error: BaseException) -> str:
+    from huggingface_hub.errors import GatedRepoError
+
+    if isinstance(error, GatedRepoError):
+        return "it is gated; accept its terms on its page, and set HF_TOKEN to a token of that account"
     error = error.__cause__ or error
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status in (401, 403, 404):
-        return f"Hugging Face answered {status}; check the name, and set HF_TOKEN if it is gated or private"
-    return " ".join(str(error).split()) or type(error).__name__
+        return f"Hugging Face answered {status}; check the name, and set HF_TOKEN if it is private"
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
 
 
 def progress_lines(name: str) -> Progress:
@@ -295,6 +313,7 @@ def safetensors_download(repo: str) -> Download:
         raise EngineFailure(
             f"{repo} has no safetensors weights; for its GGUF files, run `jan-api pull {repo}`"
         )
-    download = Download(choice)
+    # Under the name as it is written, which is where the engine looks.
+    download = Download(choice._replace(repo=repo))
     download.check_disk()
     return download

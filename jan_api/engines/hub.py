@@ -1,7 +1,10 @@
 """Hugging Face's names, and its cache. Importing huggingface_hub for these would slow every start."""
 
+import contextlib
+import fcntl
 import os
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import parse_qs, unquote
@@ -57,6 +60,21 @@ def cache_folder() -> Path:
 def folder_of(repo: str) -> Path:
     """It has each file once in `blobs`, and a link to it in a folder of `snapshots` for each revision."""
     return cache_folder() / f"models--{repo.replace('/', '--')}"
+
+
+@contextlib.contextmanager
+def alone_in(folder: Path, on_busy: Callable[[], None]) -> Iterator[None]:
+    """Holds a repo's folder against our other commands. It waits for them, unless `on_busy` raises."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = os.open(folder / "blobs", os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                on_busy()
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def repo_in(folder: Path) -> str:

@@ -4,16 +4,17 @@ import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from jan_api.engines.protocol import EngineKind
 
 
 class Pulled(msgspec.Struct, frozen=True, kw_only=True):
-    """One pulled model. It is written before the download, and is served once all its `files` are there."""
+    """One pulled model. It is written as the download goes on, and is served once all its `files` are there."""
 
     format: int = 1
     id: str
@@ -45,7 +46,29 @@ class PulledModels:
             with contextlib.suppress(OSError, ValueError):
                 yield read_record(path)
 
-    def save(self, record: Pulled) -> None:
+    def claim(self, record: Pulled, paths: Iterable[str]) -> None:
+        """Adds to what was fetched for it. An earlier version is still the one that is served."""
+        known = self._known(record)
+        self._save(replace(known, fetched=list(dict.fromkeys([*known.fetched, *paths]))))
+
+    def complete(self, record: Pulled, needed: Collection[str]) -> None:
+        """From now on this version is served. What was fetched for an earlier one in its folder goes."""
+        fetched = self._known(record).fetched
+        outdated = [it for it in fetched if it not in needed and Path(it).is_relative_to(record.folder)]
+        self._save(replace(record, fetched=[it for it in fetched if it not in outdated]))
+        if any(map(os.path.lexists, outdated)):
+            self._delete(record, outdated)
+
+    def remove(self, record: Pulled) -> int:
+        """Deletes what was fetched for it and nothing else needs. Returns the bytes that are now free."""
+        freed = self._delete(record, record.fetched)
+        self._path(record.id).unlink()
+        return freed
+
+    def _known(self, record: Pulled) -> Pulled:
+        return next((it for it in self if it.id == record.id), record)
+
+    def _save(self, record: Pulled) -> None:
         self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder.mkdir(exist_ok=True)
         path = self._path(record.id)
@@ -53,20 +76,20 @@ class PulledModels:
         draft.write_bytes(msgspec.json.format(msgspec.json.encode(record)))
         draft.replace(path)
 
-    def remove(self, record: Pulled) -> int:
-        """Deletes what was fetched for it and nothing else needs. Returns the bytes that are now free."""
-        folder, blobs = Path(record.folder), Path(record.folder, "blobs")
+    def _delete(self, record: Pulled, names: Iterable[str]) -> int:
         shared = {name for other in self if other.id != record.id for name in other.fetched}
-        ours = [Path(name) for name in record.fetched if name not in shared]
-        for link in (path for path in ours if path.parent != blobs):
-            link.unlink(missing_ok=True)
-        linked, freed = {path.resolve() for path in folder.glob("snapshots/**/*")}, 0
-        for blob in (path for path in ours if path.parent == blobs and path.resolve() not in linked):
-            with contextlib.suppress(FileNotFoundError):
-                freed += blob.stat().st_size
-                blob.unlink()
-        _tidy(folder)
-        self._path(record.id).unlink()
+        ours = [Path(name) for name in names if name not in shared]
+        # A file that has taken the place of a link is someone else's.
+        for link in filter(os.path.islink, ours):
+            link.unlink()
+        blobs = [path for path in ours if path.parent.name == "blobs" and os.path.exists(path)]
+        folders = {blob.parent.parent for blob in blobs} | {Path(record.folder)}
+        linked, freed = {it.resolve() for folder in folders for it in folder.glob("snapshots/**/*")}, 0
+        for blob in (path for path in blobs if path.resolve() not in linked):
+            freed += blob.stat().st_size
+            blob.unlink()
+        for folder in folders:
+            _tidy(folder)
         return freed
 
     def _path(self, model_id: str) -> Path:

@@ -19,6 +19,8 @@ class Hub(ThreadingHTTPServer):
         self.downloads = []
         # A file's download stands still at this byte, until the hub closes.
         self.stalls = {}
+        # Their files are listed for anyone, and sent only with a token.
+        self.gated = set()
         self.claimed_size, self.is_damaging = None, False
         self.closed = threading.Event()
         self.env = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HUB_OFFLINE": "0"}
@@ -45,6 +47,8 @@ class _Handler(BaseHTTPRequestHandler):
             body = json.dumps({"id": repo, "sha": hub.commit_of(repo), "siblings": siblings}).encode()
             self.begin(200, {"Content-Length": len(body)})
             return self.wfile.write(body)
+        if repo in hub.gated and not match[1] and "Authorization" not in self.headers:
+            return self.begin(401, {"X-Error-Code": "GatedRepo"})
         content = hub.repos[repo][match[3]]
         if match[1] == "/cdn":
             return self.send_file(match[3], content[:-1] + b"?" if hub.is_damaging else content)

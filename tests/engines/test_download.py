@@ -53,6 +53,7 @@ def choice(monkeypatch):
         (USUAL, "q4_k_xl", "UD-Q4_K_XL", ["m-UD-Q4_K_XL.gguf"]),
         (USUAL, SHARDS[1], "Q8_0", SHARDS[::-1]),
         (["m-Q2_K.gguf", "m-BF16.gguf", "m-Q6_K.gguf", "imatrix.gguf"], "", "Q6_K", ["m-Q6_K.gguf"]),
+        (["Imatrix.gguf", "m-Q4_0-imatrix.gguf"], "", "Q4_0", ["m-Q4_0-imatrix.gguf"]),
         (["m-IQ1_S.gguf", "m-Q3_K_M.gguf"], "", "Q3_K_M", ["m-Q3_K_M.gguf"]),
         (["model.gguf", "../evil-Q4_K_M.gguf", "/evil-Q4_0.gguf"], "", "model", ["model.gguf"]),
         (["a-Q4_0.gguf", "b-Q4_0.gguf"], "b-Q4_0", "b-Q4_0", ["b-Q4_0.gguf"]),
@@ -65,7 +66,7 @@ def test_a_quantisation_comes_with_every_shard_and_one_projector(choice, names, 
 
 def test_a_repo_with_both_formats_goes_to_the_engine_that_is_there(choice):
     names = ["model.safetensors", "config.json", "onnx/config.json", "model.bin", "m-Q4_0.gguf"]
-    assert choice(names) == ("a/b", ["config.json", "model.safetensors"])
+    assert choice(names) == ("A/B", ["config.json", "model.safetensors"])
     assert choice(names, "Q4_0") == choice(names, prefers_gguf=True) == ("A/B:Q4_0", ["m-Q4_0.gguf"])
 
 
