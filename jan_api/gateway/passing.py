@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from jan_api.call import Call
 from jan_api.dialects.chat.shapes import WireUsage
-from jan_api.dialects.decoding import ReportedError, malformed
+from jan_api.dialects.decoding import ReportedError, estimate_tokens, malformed
 from jan_api.errors import UpstreamError
 from jan_api.events import Flow, Usage
 from jan_api.gateway.request import ClientRequest
@@ -26,10 +26,11 @@ class _Usage(WireUsage):
 
 
 class _Piece(Struct):
-    """A whole answer, or one event of a stream. The last two are llama-server's own counts."""
+    """A whole answer, or one event of a stream. The last three are llama-server's own."""
 
     error: str | dict[str, msgspec.Raw] | None = None
     usage: _Usage | None = None
+    content: str | None = None
     tokens_evaluated: int = 0
     tokens_predicted: int = 0
 
@@ -41,7 +42,8 @@ class _Piece(Struct):
         return Usage(self.tokens_evaluated, self.tokens_predicted) if self.tokens_evaluated else None
 
 
-_PIECE = msgspec.json.Decoder(_Piece)
+# llama-server answers several prompts with an array.
+_PIECES = msgspec.json.Decoder(_Piece | list[_Piece])
 
 
 class PassedAnswer:
@@ -55,6 +57,9 @@ class PassedAnswer:
         self, request: ClientRequest, exchange: HttpExchange, upstream: Upstream, call: Call
     ) -> None:
         self.content_type = exchange.headers.get("content-type", "application/octet-stream")
+        self._is_html = "html" in self.content_type.lower()
+        if self._is_html:
+            self.content_type = "text/plain; charset=utf-8"
         self.has_events = "event-stream" in self.content_type.lower()
         self.has_output = False
         self.reported: Usage | None = None
@@ -63,14 +68,13 @@ class PassedAnswer:
         self._upstream = upstream
         self._call = call
         self._events = 0
+        self._text_tokens = 0.0
 
     def read(self) -> Flow[bytes]:
-        kind = self.content_type.lower()
-        # A web page is what a server or a proxy sends for a path that it does not know.
-        if "html" in kind:
-            raise malformed()
         try:
-            if "json" not in kind:
+            if self._is_html:
+                return (yield from self._read_transcript())
+            if "json" not in self.content_type.lower():
                 return (yield from self._stream())
             body = yield from self._exchange.read_all(self._request.endpoint.max_answer_bytes)
             check_answer(body, has_vectors=True)
@@ -85,8 +89,17 @@ class PassedAnswer:
         raise failure
 
     def usage(self) -> Usage:
-        output = self._events if self._request.endpoint.generates else 0
+        """A client can have llama-server leave out its counts, as llama.vim does. Then they are estimated."""
+        output = max(self._events, round(self._text_tokens)) if self._request.endpoint.generates else 0
         return self.reported or Usage(estimate_input(self._request), output)
+
+    def _read_transcript(self) -> Flow[bytes]:
+        """whisper.cpp labels its plain text as HTML. A real page is an answer to a path that is unknown."""
+        body = yield from self._exchange.read_all(self._request.endpoint.max_answer_bytes)
+        if not self._request.endpoint.takes_form or body.lstrip().startswith(b"<"):
+            raise malformed()
+        self._note_output()
+        return body
 
     def _stream(self) -> Flow[bytes]:
         framer = Framer()
@@ -113,10 +126,13 @@ class PassedAnswer:
 
     def _inspect(self, data: bytes) -> None:
         with suppress(ValueError, RecursionError):
-            piece = _PIECE.decode(data)
-            if piece.error:
+            found = _PIECES.decode(data)
+            pieces = found if isinstance(found, list) else [found]
+            if any(piece.error for piece in pieces):
                 raise ReportedError(data)
-            self.reported = piece.read_usage() or self.reported
+            self._text_tokens += sum(estimate_tokens(piece.content or "") for piece in pieces)
+            if counts := [usage for piece in pieces if (usage := piece.read_usage())]:
+                self.reported = sum(counts[1:], counts[0])
 
     def _note_output(self) -> None:
         self.has_output = True

@@ -85,6 +85,25 @@ def test_a_transcript_that_is_no_json_passes(world, text):
     assert world.voice.last.route == "/audio/translations"
 
 
+def test_a_transcript_that_is_labelled_as_html_is_plain_text_but_a_page_is_none(world):
+    form = {"data": {"model": "voice"}, "files": {"file": ("a.wav", b"RIFF")}}
+    world.voice.on("/audio/transcriptions", raw(" Hello.\n", content_type="text/html; charset=utf-8"))
+    reply = world.gateway.request("POST", "/v1/audio/transcriptions", **form)
+    assert (reply.text, reply.headers["content-type"]) == (" Hello.\n", "text/plain; charset=utf-8")
+    world.voice.on("/audio/transcriptions", raw("\n<!doctype html>", content_type="text/html"))
+    assert world.gateway.request("POST", "/v1/audio/transcriptions", **form).status_code == 502
+
+
+@pytest.mark.parametrize(
+    "answer", [{"content": "word " * 900}, [{"tokens_evaluated": 1, "tokens_predicted": 400}] * 2]
+)
+def test_output_counts_against_a_key_whatever_the_shape_of_the_answer(world, answer):
+    key = world.key(f"editor-{type(answer).__name__}", "--tokens-per-day", "700")
+    world.llama.on("/completion", raw(json.dumps(answer), content_type="application/json"))
+    replies = [world.gateway.post("/completion", {"prompt": "a", "n_predict": 9}, key=key) for _ in range(2)]
+    assert [reply.status_code for reply in replies] == [200, 429]
+
+
 def test_a_transcript_streams(world):
     events = [
         {"type": "transcript.text.delta", "delta": "Hel"},
