@@ -79,10 +79,14 @@ def show() -> Response:
     name, candidates = _resolve(context, read_json(context))
     model = ListedModel.of(name, candidates)
     info: Json = {"general.architecture": _ARCHITECTURE, "general.basename": name}
+    parameters = ""
     if model.context_window:
         info[f"{_ARCHITECTURE}.context_length"] = model.context_window
+        # Continue reads only this. It also sends it back, and an Ollama would then reserve all of it.
+        if not any(target.facts.windows for target in candidates.targets):
+            parameters = f"num_ctx {model.context_window}"
     return json_response(
-        dict.fromkeys(("modelfile", "parameters", "template"), "")
+        {"modelfile": "", "parameters": parameters, "template": ""}
         | {"details": _write_tag(model)["details"], "model_info": info, "modified_at": _NO_DATE}
         | {"capabilities": ["embedding"] if model.is_embedding else _capabilities(context, candidates)}
     )

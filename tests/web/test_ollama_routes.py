@@ -23,6 +23,7 @@ def shared(start_module_upstream, start_module_gateway):
     box, cloud = start_module_upstream(models=["qwen"]), start_module_upstream("anthropic", ["claude"])
     config = table("server", api_key=KEY) + box.provider("box", hosted=False)
     config += cloud.provider("cloud", dialect="anthropic", hosted=True)
+    config += table("models.qwen", context_window=40960)
     gateway = start_module_gateway(
         config + '[aliases]\n"*" = "claude"\n' + table("groups.g", members=["qwen"])
     )
@@ -90,6 +91,21 @@ def test_results_without_ids_find_their_calls(client, box):
     _, assistant, *sent = box.last.json["messages"]
     answers = {result["tool_call_id"]: result["content"] for result in sent}
     assert [answers[call["id"]] for call in assistant["tool_calls"]] == ["0", "1", "2"]
+
+
+def test_thinking_as_a_message_of_its_own_joins_its_answer(gateway, box):
+    said = [("developer", "Be brief."), ("user", "Hi"), ("thinking", "Hm."), ("assistant", "Hello")]
+    said += [("user", "And?"), ("thinking", "Stopped here"), ("user", "Well?")]
+    messages = [{"role": role, "content": text} for role, text in said]
+    assert gateway.post("/api/chat", {"model": "qwen", "messages": messages}).ok
+    system, _, answer, *rest = box.last.json["messages"]
+    assert (system["role"], answer["content"], answer["reasoning_content"]) == ("system", "Hello", "Hm.")
+    assert {message["role"] for message in rest} == {"user"}
+
+
+def test_the_window_is_shown_in_both_places_where_apps_look(client):
+    shown = client.show("qwen")
+    assert (shown.modelinfo["gateway.context_length"], shown.parameters) == (40960, "num_ctx 40960")
 
 
 def test_settings_and_images_are_translated_and_the_rest_is_named(gateway, box):

@@ -27,6 +27,8 @@ from jan_api.errors import FieldError
 from jan_api.wire import Fields, encode, read_values, take, take_choice, take_each, take_object, take_strings
 
 _ROLES: dict[str, Role] = {"system": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+# Ollama takes any role. Continue sends a model's thinking back as a message of its own.
+_ROLES |= {"developer": "system", "thinking": "assistant"}
 _READ_OPTIONS = {*SAMPLING_OPTIONS, "num_predict", "stop"}
 # Ollama's clients do not say what kind of image they send.
 _IMAGE_TYPES = re.compile(
@@ -36,7 +38,7 @@ _IMAGE_TYPES = re.compile(
 
 def read_chat(fields: Fields) -> Prompt:
     body = reading.read_body(fields)
-    messages = take_each(body, "messages", _read_message)
+    messages = _join_thinking(take_each(body, "messages", _read_message))
     if not messages:
         raise FieldError("messages", "must hold at least one message")
     prompt = Prompt(NAME, _pair_results(messages), tools=reading.read_tools(fields, _read_tool))
@@ -100,7 +102,10 @@ def _read_settings(body: Json, prompt: Prompt) -> Prompt:
 
 
 def _read_message(message: Json) -> Message:
-    role = take_choice({"role": take(message, "role", str).lower()}, "role", _ROLES)
+    given = take(message, "role", str).lower()
+    role = take_choice({"role": given}, "role", _ROLES)
+    if given == "thinking":
+        return Message(role, [Reasoning(take(message, "content", str, ""))])
     content: list[Content] = [*_read_images(message)]
     if (text := take(message, "content", str, "")) or not (content or role == "assistant"):
         content.append(Text(text))
@@ -136,6 +141,21 @@ def _read_call(call: Json) -> ToolCall:
 
 def _read_tool(tool: Json) -> list[Tool]:
     return [take_object(tool, "function", lambda it: reading.read_function(it, "parameters", tool))]
+
+
+def _join_thinking(messages: list[Message]) -> list[Message]:
+    """Thinking that stands alone belongs to the answer that follows it. Without one it is of no use."""
+    joined: list[Message] = []
+    thoughts: list[Block] = []
+    for message in messages:
+        if message.blocks and all(isinstance(block, Reasoning) for block in message.blocks):
+            thoughts += message.blocks
+            continue
+        if message.role == "assistant":
+            message.blocks[:0] = thoughts
+        joined.append(message)
+        thoughts = []
+    return joined
 
 
 def _pair_results(messages: list[Message]) -> list[Message]:
