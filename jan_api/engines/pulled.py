@@ -14,7 +14,7 @@ from jan_api.engines.protocol import EngineKind
 
 
 class Pulled(msgspec.Struct, frozen=True, kw_only=True):
-    """One pulled model. It is written as the download goes on, and is served once all its `files` are there."""
+    """One pulled model. It is written during the download, and is served once all its `files` are there."""
 
     format: int = 1
     id: str
