@@ -4,7 +4,6 @@ import gzip
 import json
 import socket
 import ssl
-import subprocess
 import threading
 import time
 
@@ -15,6 +14,7 @@ from jan_api.call import Call
 from jan_api.errors import GatewayError, UpstreamError
 from jan_api.http_client import HttpClient, HttpExchange
 from tests.support.answers import Answer
+from tests.support.certificates import make_certificate
 from tests.support.replies import CUT, RESET, STALL, Reply, raw, sse
 
 
@@ -156,12 +156,7 @@ def test_a_nearby_host_is_never_addressed_through_a_proxy(host, monkeypatch):
 @pytest.fixture(scope="module")
 def tls(tmp_path_factory):
     """A server's TLS context, and its certificate."""
-    folder = tmp_path_factory.mktemp("tls")
-    certificate, key = folder / "certificate.pem", folder / "key.pem"
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext"
-    names = "subjectAltName=IP:127.0.0.1,DNS:models.invalid"
-    command = [*command.split(), names, "-keyout", key, "-out", certificate]
-    subprocess.run(command, check=True, capture_output=True)
+    certificate, key = make_certificate(tmp_path_factory.mktemp("tls"))
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)
     return context, certificate

@@ -13,6 +13,8 @@ _SLOWEST_BYTES_PER_SECOND = 4096
 # A reader's system makes room in large steps, so one that has proved slow but alive gets longer.
 _SLOW_READER_SECONDS = 60.0
 _RETRY_SECONDS = 1.0
+# Copying a larger body costs more than sending its head apart.
+_MOST_JOINED_BYTES = 64 * 1024
 # The end of a chunked body, for which a client that has its answer need not stay.
 _LAST_CHUNK = b"0\r\n\r\n"
 # Arithmetic on the enum itself runs Python code.
@@ -53,7 +55,10 @@ class ClientSocket(socket.socket):
             if not self.head:
                 self.head = data
                 return
-            data, self.head = self.head + data, None
+            if len(data) > _MOST_JOINED_BYTES:
+                self.flush()
+            else:
+                data, self.head = self.head + data, None
         try:
             if (sent := self._send_some(data)) < len(data):
                 self._send_slowly(memoryview(data)[sent:])

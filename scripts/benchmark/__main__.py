@@ -12,7 +12,7 @@ import click
 
 from jan_api import __version__
 
-from . import features, install, machine, peers, scale
+from . import features, install, machine, peers, routes, scale
 from .endurance import bulk, crowd, idlers, mishaps, storm
 from .endurance.limits import run_apart
 from .replies import WrongReply
@@ -23,7 +23,7 @@ from .team.shapes import SHAPES, Shape
 from .workloads import WORKLOADS
 
 _SCENARIOS = ("crowd", "idlers", "storm", "bulk", "mishaps")
-_PARTS = ("peers", "team", "features", "scale", "endurance")
+_PARTS = ("peers", "team", "routes", "features", "scale", "endurance")
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ async def _run_part(part: str, rig: Rig, options: Options) -> bool:
         return await comparison.run(rig, options.shapes, options.strategies, options.alone, options.against)
     if part == "features":
         return await features.run(rig)
+    if part == "routes":
+        return await routes.run(rig, options.case)
     if part == "scale":
         return await scale.run(rig, options.case)
     progress(f"Endurance: {part}")
@@ -128,14 +130,14 @@ def _print_setup(others: list[str], cores: machine.Cores) -> None:
     type=click.Choice(comparison.STRATEGIES),
     help="team: of jan-api's group.",
 )
-@click.option("--case", default="", help="scale: only the inputs with this in their title.")
+@click.option("--case", default="", help="routes, scale: only the inputs with this in their title.")
 @click.option("--requests", default=100_000, type=click.IntRange(1000), help="storm: how many to send.")
 @click.option("--seed", default=1, help="storm: chooses the requests and the faults.")
 def main(parts: tuple[str, ...], **given: object) -> None:
     """Measure jan-api and print Markdown tables. Exits with 1 if a target is missed or a reply is wrong.
 
-    PART is peers (the default), team, features, scale, endurance or all. Endurance is crowd, idlers, storm,
-    bulk and mishaps, which can also be named singly.
+    PART is peers (the default), team, routes, features, scale, endurance or all. Endurance is crowd, idlers,
+    storm, bulk and mishaps, which can also be named singly.
     """
     options = Options(**given)  # type: ignore[arg-type]
     named = _PARTS if "all" in parts else parts or ("peers",)

@@ -1,4 +1,4 @@
-"""The bytes of an upstream's answers, in the two dialects that upstreams speak."""
+"""The bytes of an upstream's answers, in the dialects that upstreams speak."""
 
 import functools
 from dataclasses import dataclass
@@ -91,8 +91,29 @@ def _messages_frames(is_call: bool, tokens: int) -> Frames:
     return Frames(start, _frame({"type": "content_block_delta", "index": 0, "delta": delta}), end)
 
 
+def _responses_frames(tokens: int) -> Frames:
+    """The events at the end repeat a text of the right length."""
+    response = {"id": "resp_9f2c41d07b6e", "object": "response", "model": "bench", "status": "in_progress"}
+    item = {"id": "msg_9f2c41d07b6e", "type": "message", "role": "assistant", "content": []}
+    whole = item | {"content": [{"type": "output_text", "text": "word " * tokens}]}
+    usage = {"input_tokens": 100, "output_tokens": tokens}
+    start = (
+        _frame({"type": "response.created", "response": response | {"output": []}}),
+        _frame({"type": "response.output_item.added", "output_index": 0, "item": item}),
+    )
+    place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
+    done = response | {"status": "completed", "output": [whole], "usage": usage}
+    end = (
+        _frame({"type": "response.output_item.done", "output_index": 0, "item": whole}),
+        _frame({"type": "response.completed", "response": done}),
+    )
+    return Frames(start, _frame({"type": "response.output_text.delta", **place, "delta": "%s"}), end)
+
+
 @functools.cache
 def frames(dialect: str, is_call: bool, tokens: int) -> Frames:
+    if dialect == "responses":
+        return _responses_frames(tokens)
     return (_chat_frames if dialect == "chat" else _messages_frames)(is_call, tokens)
 
 

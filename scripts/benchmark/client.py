@@ -25,6 +25,7 @@ class Request:
     payload: int = 0
     # What the reply's first token looks like on the wire, if it may be less than the script's whole tag.
     first_token: bytes = b""
+    content_type: str = "application/json"
 
     @classmethod
     def posting(cls, path: str, body: Any, script: Script) -> "Request":
@@ -50,7 +51,7 @@ class Address:
             f"Host: 127.0.0.1:{self.port}",
         ]
         if body:
-            lines += ["Content-Type: application/json", f"Content-Length: {len(body)}"]
+            lines += [f"Content-Type: {request.content_type}", f"Content-Length: {len(body)}"]
         lines += [f"{name}: {value}" for name, value in self.headers.items()]
         return "\r\n".join([*lines, *more_headers, "", ""]).encode() + body
 

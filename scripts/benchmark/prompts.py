@@ -1,4 +1,4 @@
-"""Builds requests that look like a coding agent's, in each of the three dialects.
+"""Builds requests that look like a coding agent's, in each dialect.
 
 As with a real agent, the tools and the system prompt stay the same. Unlike with a real agent,
 no message is ever sent twice, so nothing that a gateway remembers about a conversation helps it.
@@ -16,7 +16,14 @@ from .client import Request
 from .script import Script
 
 Json = dict[str, Any]
-PATHS = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
+PATHS = {
+    "chat": "/v1/chat/completions",
+    "messages": "/v1/messages",
+    "responses": "/v1/responses",
+    "ollama": "/api/chat",
+}
+# Those whose errors `replies` can read.
+DIALECTS = ("chat", "messages", "responses")
 MODEL = "bench"
 
 _VOCABULARY = (
@@ -114,7 +121,7 @@ def request(
 
 
 def fields_of(dialect: str, conversation: Conversation, script: Script) -> Json:
-    write = {"chat": _chat, "messages": _messages, "responses": _responses}[dialect]
+    write = {"chat": _chat, "messages": _messages, "responses": _responses, "ollama": _ollama}[dialect]
     fields = write(conversation, f"{conversation.task} {script}")
     return {name: value for name, value in fields.items() if value}
 
@@ -140,6 +147,14 @@ def _chat(conversation: Conversation, task: str) -> Json:
         messages.append({"role": "tool", "tool_call_id": step.call_id, "content": step.result})
     tools = [{"type": "function", "function": _function(tool)} for tool in conversation.tools]
     return {"messages": messages, "tools": tools}
+
+
+def _ollama(conversation: Conversation, task: str) -> Json:
+    fields = _chat(conversation, task)
+    calls = (call for message in fields["messages"] for call in message.get("tool_calls", ()))
+    for call, step in zip(calls, conversation.steps, strict=True):
+        call["function"]["arguments"] = step.arguments
+    return fields
 
 
 def _messages(conversation: Conversation, task: str) -> Json:

@@ -66,6 +66,11 @@ def _read(exchange: Exchange) -> tuple[str, str]:
         raise WrongReply(f"{exchange.request.path}: 500 {exchange.body[:300]!r}")
     if exchange.status != 200:
         return "", _error_message(decode(exchange.body), route)
+    if "ndjson" in exchange.headers["content-type"]:
+        lines = [decode(line) for line in exchange.body.splitlines()]
+        if not lines[-1]["done"]:
+            raise ValueError("no last line")
+        return "".join(line["message"]["content"] for line in lines), ""
     if "event-stream" not in exchange.headers["content-type"]:
         return _whole_text(decode(exchange.body), route, exchange.request.script), ""
     events = events_of(exchange)

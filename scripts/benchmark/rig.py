@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tests.support.certificates import make_certificate
 from tests.support.gateway import Gateway
 from tests.support.home import REPOSITORY, Home
 from tests.support.processes import Service, free_port
@@ -74,14 +75,14 @@ class Rig(contextlib.AbstractAsyncContextManager["Rig"]):
         self._cleanup = contextlib.ExitStack()
         self._upstream_port = free_port()
         self.upstream_url = f"http://127.0.0.1:{self._upstream_port}"
+        # What jan-api gets in its environment.
+        self.env: dict[str, str] = {}
 
     async def __aenter__(self) -> "Rig":
         allow_many_sockets()
         with self._cleanup:
             self._folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="jan-api-bench-"))
-            began, home = time.perf_counter(), self.new_home()
-            command = [sys.executable, "-m", f"{__package__}.upstream", self._upstream_port]
-            service = Service(command, home.path / "log", env=home.env, cwd=REPOSITORY)
+            began, service = time.perf_counter(), self._run_upstream(self._upstream_port)
             self.upstream = await self._adopt(
                 Contender("direct", service, Address(self._upstream_port)), began
             )
@@ -90,6 +91,18 @@ class Rig(contextlib.AbstractAsyncContextManager["Rig"]):
 
     async def __aexit__(self, *_: object) -> None:
         self._cleanup.close()
+
+    def start_tls_upstream(self) -> tuple[str, Path]:
+        """Its URL, and its certificate."""
+        port, (certificate, key) = free_port(), make_certificate(self.new_home().path)
+        service = self._run_upstream(port, certificate, key)
+        self._cleanup.callback(service.kill)
+        service.wait_until(Meter(service.pid).listening_port, "the upstream to listen")
+        return f"https://127.0.0.1:{port}", certificate
+
+    def _run_upstream(self, *args: object) -> Service:
+        home, command = self.new_home(), [sys.executable, "-m", f"{__package__}.upstream", *args]
+        return Service(command, home.path / "log", env=home.env, cwd=REPOSITORY)
 
     def new_home(self) -> Home:
         return Home(Path(tempfile.mkdtemp(dir=self._folder)))
@@ -116,7 +129,9 @@ class Rig(contextlib.AbstractAsyncContextManager["Rig"]):
         config = f'[server]\napi_key = "{KEY}"\n{config}'
         began = time.perf_counter()
         with self.for_gateway():
-            gateway = Gateway(home or self.new_home(), config, **({"program": [program]} if program else {}))
+            gateway = Gateway(
+                home or self.new_home(), config, env=self.env, **({"program": [program]} if program else {})
+            )
         return await self._adopt(
             Contender(OTHER if program else OURS, gateway, Address(gateway.port, with_key(KEY))), began, hello
         )

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from . import prompts, replies, stores, tool_loop
@@ -45,8 +45,13 @@ class Cost:
 
 
 async def run(rig: Rig, only: str) -> bool:
+    return await compare(rig, "Large inputs", ("a tenth", "full size"), _cases(rig), only)
+
+
+async def compare(rig: Rig, title: str, sizes: tuple[str, str], cases: Iterable[Case], only: str) -> bool:
+    """Prints a table of the cases with `only` in their titles, and says whether all grew linearly."""
     rows, is_linear = [], True
-    for case in (case for case in _cases(rig) if only.lower() in case.title.lower()):
+    for case in (case for case in cases if only.lower() in case.title.lower()):
         progress(case.title)
         tenth, full = await _measure(rig, case, case.size // 10), await _measure(rig, case, case.size)
         growth = full.cpu_ms / tenth.cpu_ms
@@ -54,8 +59,8 @@ async def run(rig: Rig, only: str) -> bool:
         times = figure(growth) if growth <= _MOST_GROWTH else f"**{figure(growth)}**"
         memory = f"{tenth.megabytes:.0f} / {full.megabytes:.0f} MB"
         rows.append([case.title, figure(tenth.cpu_ms, "ms"), figure(full.cpu_ms, "ms"), times, memory])
-    header = ["Input", "CPU at a tenth", "CPU in full", "Times", "Peak extra memory, a tenth / in full"]
-    print_table("Large inputs", header, rows)
+    header = ["Input", *(f"CPU at {size}" for size in sizes), "Times", "Peak extra memory at each"]
+    print_table(title, header, rows)
     return is_linear
 
 

@@ -1,6 +1,9 @@
-"""A near-free model server that answers as each prompt's script says. Its one argument is a port.
+"""A near-free model server that answers as each prompt's script says.
 
-/v1/...             chat/completions, messages, embeddings and models
+Its arguments are a port and, for TLS, a certificate and its key.
+
+/v1/...             chat/completions, messages, responses, embeddings, models, sound and images
+/infill             as llama-server has it
 /faulty/v1/...      the same, but it acts out the script's fault
 /strict/v1/...      the same, but it fails on a body that is not JSON
 /listing/N/v1/...   the same, with N models in its list
@@ -15,6 +18,7 @@ import functools
 import gc
 import re
 import socket
+import ssl
 import sys
 from typing import Any
 
@@ -54,15 +58,23 @@ class Upstream:
                 path = target.partition("?")[0]
                 if body and path.startswith("/strict/") and not _is_json(body):
                     writer.write(wire.response(500, encode(answers.error("The body is not JSON."))))
-                elif path.endswith(("/chat/completions", "/messages")):
+                elif path.endswith(("/chat/completions", "/messages", "/responses")):
                     await self._generate(path, body, writer)
                 else:
                     writer.write(self._look_up(path, body))
+                if headers.get("connection") == "close":
+                    return
 
     def _look_up(self, path: str, body: bytes) -> bytes:
         if path.endswith("/embeddings"):
             script = Script.find_in(body) or Script(count=1)
             return wire.response(200, answers.embeddings(script.opening(len(body)), script.count))
+        if path.endswith(("/infill", "/transcriptions", "/speech", "/generations")):
+            script = Script.find_in(body) or Script()
+            text = script.opening(len(body)).ljust(script.count, "A")
+            if path.endswith("/speech"):
+                return wire.response(200, text.encode(), content_type=b"audio/mpeg")
+            return wire.response(200, encode({"text": text}))
         if path.endswith("/models"):
             count = int(path.split("/")[2]) if path.startswith("/listing/") else 1
             return wire.response(200, answers.model_list(count))
@@ -74,7 +86,7 @@ class Upstream:
 
     async def _generate(self, path: str, body: bytes, writer: asyncio.StreamWriter) -> None:
         script = Script.find_in(body) or Script()
-        dialect = "messages" if path.endswith("/messages") else "chat"
+        dialect = "chat" if path.endswith("/completions") else path.rpartition("/")[2]
         is_stream = bool(_STREAM_FLAG.search(body))
         opening = script.opening(len(body))
         self.busy += 1
@@ -172,9 +184,12 @@ class Connection(asyncio.StreamReaderProtocol):
         super().connection_lost(exc)
 
 
-async def _listen(port: int) -> None:
-    connect = functools.partial(Connection, Upstream())
-    server = await asyncio.get_running_loop().create_server(connect, "127.0.0.1", port, backlog=2048)
+async def _listen(port: str, *certificate_and_key: str) -> None:
+    connect, loop, tls = functools.partial(Connection, Upstream()), asyncio.get_running_loop(), None
+    if certificate_and_key:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(*certificate_and_key)
+    server = await loop.create_server(connect, "127.0.0.1", int(port), backlog=2048, ssl=tls)
     gc.freeze()
     await server.serve_forever()
 
@@ -182,4 +197,4 @@ async def _listen(port: int) -> None:
 if __name__ == "__main__":
     # Any depth that a gateway passes on must be readable here.
     sys.setrecursionlimit(10_000)
-    asyncio.run(_listen(int(sys.argv[1])))
+    asyncio.run(_listen(*sys.argv[1:]))

@@ -22,9 +22,11 @@ def unchunked(body: bytes) -> bytes:
         pieces.append(body[line_end + 2 : position - 2])
 
 
-def response(status: int, body: bytes, more_headers: bytes = b"") -> bytes:
-    head = b"HTTP/1.1 %d Scripted\r\nContent-Type: application/json\r\nContent-Length: %d\r\n%s\r\n"
-    return head % (status, len(body), more_headers) + body
+def response(
+    status: int, body: bytes, more_headers: bytes = b"", content_type: bytes = b"application/json"
+) -> bytes:
+    head = b"HTTP/1.1 %d Scripted\r\nContent-Type: %s\r\nContent-Length: %d\r\n%s\r\n"
+    return head % (status, content_type, len(body), more_headers) + body
 
 
 def read_head(head: bytes) -> tuple[list[str], dict[str, str]]:

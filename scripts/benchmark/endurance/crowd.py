@@ -26,7 +26,7 @@ async def full_house(rig: Rig, ours: Contender, tokens: int) -> AsyncIterator[li
         for number in range(STREAMS):
             script = Script(shape="held", count=tokens, pace=_PACE)
             request = prompts.request(
-                list(prompts.PATHS)[number % 3], prompts.Conversation(), script, stream=True
+                prompts.DIALECTS[number % 3], prompts.Conversation(), script, stream=True
             )
             streams.append(await connections.enter_context(Connection(ours.address)).send(request))
             await asyncio.sleep(1 / _OPENED_PER_SECOND)

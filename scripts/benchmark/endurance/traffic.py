@@ -73,7 +73,7 @@ class Traffic:
         pace = 0.002 if leaves or chance.random() < 0.05 else 0
         script = Script(count=chance.randrange(5, 40), pace=pace, fault=fault)
         conversation = self._author.agent(messages=10) if chance.random() < 0.05 else prompts.Conversation()
-        dialect = chance.choice(list(prompts.PATHS))
+        dialect = chance.choice(prompts.DIALECTS)
         return Plan(prompts.request(dialect, conversation, script, stream=stream, model=model), model, leaves)
 
     async def _stay(self, connection: Connection, plan: Plan) -> str:
