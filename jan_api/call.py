@@ -44,6 +44,8 @@ class Attempt(Struct):
     # The kind of each repair that was made to the request or to the answer.
     repairs: list[str] = []
     usage: Usage = Usage()
+    # For an answer that is passed on unread: the upstream gave that usage, and it is no estimate.
+    is_counted: bool = False
     # In billionths of a dollar; None if it used tokens whose price is unknown.
     cost: int | None = 0
     # Whose figure that is: "provider", "config" or "public". Empty if it is free or unknown.
@@ -110,7 +112,9 @@ class Call:
         return sum((attempt.usage for attempt in self.attempts), Usage())
 
     @contextmanager
-    def attempt(self, member: str, label: str) -> Iterator[Attempt]:
+    def attempt(
+        self, member: str, label: str, at_end: Callable[[Attempt], None] | None = None
+    ) -> Iterator[Attempt]:
         attempt = Attempt(member, label, self.elapsed())
         self.attempts.append(attempt)
         try:
@@ -120,6 +124,8 @@ class Call:
             raise
         finally:
             attempt.ended = self.elapsed()
+            if at_end:
+                at_end(attempt)
 
     def elapsed(self) -> float:
         return time.monotonic() - self.clock

@@ -29,11 +29,13 @@ class Usage(Struct, frozen=True):
     cached: int = 0
     cache_written: int = 0
     reasoning: int = 0
-    # These three are for pricing one answer, and a sum leaves them out. The part of `cache_written` that is
+    # The rest is for pricing one answer, and a sum leaves them out. The part of `cache_written` that is
     # kept for an hour; the provider's own web searches; and its own figure, in billionths of a dollar.
     cache_written_long: int = 0
     searches: int = 0
     cost: int | None = None
+    # If the provider also ran a model on the side, as to compact: the answer's own counts, and that run's.
+    parts: "tuple[Usage, Usage] | None" = None
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(

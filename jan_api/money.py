@@ -7,6 +7,8 @@ from msgspec import Struct
 NANOS_PER_USD = 10**9
 # In billionths this has fifteen digits, which stay exact in Redis's scripts, whose numbers are floats.
 MOST_USD = 1_000_000
+# Counts come from upstreams. An absurd one must not overflow a sum and spoil every later report.
+MOST_TOKENS = 2**31
 
 
 def to_nanos(usd: float) -> int:

@@ -80,11 +80,15 @@ class Permit:
         self._release = self._limits.admit(self.caller)
 
     def await_turn(self, most_tokens: MostTokens) -> Iterator[None]:
-        """Admits one turn of a tool loop. It waits for other calls, as a retry would rerun its tools."""
+        """Admits one turn of a tool loop."""
         self.settle()
+        yield from self.await_room(lambda: self._reserve(most_tokens))
+
+    def await_room(self, reserve: Callable[[], None]) -> Iterator[None]:
+        """A turn waits for what other calls have set aside, as a retry would run its tools again."""
         while True:
             try:
-                self._reserve(most_tokens)
+                reserve()
             except AllReserved:
                 yield None
             else:

@@ -11,7 +11,7 @@ _TICKS_PER_USD = 10**10
 _MOST_USD = 10_000
 
 
-class ReportedCost(Struct, gc=False):
+class ReportedCost(Struct, gc=False, kw_only=True):
     """No API defines these fields, so a value of another type is ignored and spoils no answer."""
 
     # OpenRouter's, in dollars. Perplexity has an object here.

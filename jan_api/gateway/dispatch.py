@@ -11,9 +11,10 @@ from msgspec.structs import replace
 from jan_api.access.permit import Permit
 from jan_api.call import Attempt, Call
 from jan_api.dialects.writing import Writer
-from jan_api.errors import UpstreamError
+from jan_api.errors import GatewayError, UpstreamError
 from jan_api.events import Flow, Usage
 from jan_api.gateway.answer import Answer
+from jan_api.gateway.billing import Bill, PassedOver, explain_passing_over
 from jan_api.gateway.passing import PassedAnswer
 from jan_api.gateway.plan import Plan, find_remedy, plan
 from jan_api.gateway.request import ClientRequest
@@ -71,7 +72,7 @@ class Dispatch:
                 request.prompt = replace(request.prompt, source=None)
         lineup = Lineup(self.candidates, request.prompt, _kind_of(request), self._runtime)
         failover, queue = Failover(self.candidates, lineup), self._runtime.queue
-        ticket = self._ticket(request)
+        ticket, refusals = self._ticket(request), list[GatewayError]()
         while lineup.remaining:
             served = None
             try:
@@ -82,11 +83,16 @@ class Dispatch:
                 if (last := (yield from self._try_member(request, target, failover, ticket))) is not None:
                     served = self._served(request) if ticket.prompt_tokens else None
                     return last
+            except PassedOver as passed:
+                refusals.append(passed.refusal)
             finally:
                 queue.leave(ticket, served)
             self.call.attempts[-1].failed_over = bool(lineup.remaining)
             # It keeps the time that it has queued for, and no more.
             ticket.arrived += time.monotonic() - ticket.started
+        if refusals:
+            were_asked = len(refusals) < len({target.name for target in self.candidates.targets})
+            raise explain_passing_over(refusals, failover.error() if were_asked else None)
         raise failover.error()
 
     def count_tokens(self, request: ClientRequest) -> Flow[bytes]:
@@ -163,7 +169,9 @@ class Dispatch:
         call, lessons = self.call, list[Lesson]()
         self.is_translating = request.is_turn or request.endpoint.dialect not in target.facts.dialects
         while True:
-            with call.attempt(target.name, target.label) as attempt:
+            bill = Bill(request, target, self._permit, self._runtime.prices)
+            with call.attempt(target.name, target.label, bill.pay) as attempt:
+                yield from bill.hold()
                 upstream, model_id = yield from self._runtime.locate(target, call)
                 planned = plan(request, self._facts(target, model_id, lessons))
                 try:
@@ -232,7 +240,7 @@ class Dispatch:
             return (yield from answer.read())
         finally:
             if answer.has_output:
-                attempt.usage = answer.usage()
+                attempt.usage, attempt.is_counted = answer.usage(), answer.reported is not None
 
     def _count(self, request: ClientRequest, target: Target, key: int, attempt: Attempt) -> Flow[bytes]:
         # First, so that no engine is started only to find that it cannot count.

@@ -21,6 +21,7 @@ from jan_api.routing.kept_ids import KeptIds
 from jan_api.routing.queue import Queue
 from jan_api.runtime.capture import Capture
 from jan_api.runtime.open_calls import OpenCalls
+from jan_api.runtime.prices import Prices
 from jan_api.runtime.reloading import LastGood, Reloader
 from jan_api.runtime.response_store import ResponseStore
 from jan_api.runtime.signatures import SignatureCache
@@ -57,6 +58,7 @@ class Runtime:
         self._remember()
         self.recorder = Recorder(config.server.data_dir, self.run_dir)
         self.limits = Limits(config.server, self._spent_since)
+        self.prices = Prices()
         self.capture = Capture(config)
         self.queue = Queue(self.limits.shared)
         self.engines = LocalEngines(config, self.run_dir, owner_pid())

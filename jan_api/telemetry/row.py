@@ -4,12 +4,10 @@ from msgspec import Struct
 
 from jan_api.call import Attempt, Call, ToolRun
 from jan_api.errors import CLIENT_LEFT
-from jan_api.money import known_cost
+from jan_api.money import MOST_TOKENS, known_cost
 from jan_api.telemetry.text import NAME_LIMIT, without_keys
 
 _FAILURE_LIMIT = 600
-# Counts come from upstreams. An absurd one must not overflow a sum and spoil every later report.
-_MOST_TOKENS = 2**31
 
 
 class AttemptRow(Struct, gc=False):
@@ -138,16 +136,16 @@ def _attempt_row(attempt: Attempt) -> AttemptRow:
         without_keys(attempt.member, NAME_LIMIT),
         attempt.dialect,
         attempt.failure and without_keys(attempt.failure, _FAILURE_LIMIT),
-        usage.input if 0 <= usage.input < _MOST_TOKENS else 0,
-        usage.cached if 0 <= usage.cached < _MOST_TOKENS else 0,
-        usage.output if 0 <= usage.output < _MOST_TOKENS else 0,
+        usage.input if 0 <= usage.input < MOST_TOKENS else 0,
+        usage.cached if 0 <= usage.cached < MOST_TOKENS else 0,
+        usage.output if 0 <= usage.output < MOST_TOKENS else 0,
         _milliseconds(attempt.began),
         attempt.first_output and _milliseconds(attempt.first_output),
         attempt.ended and _milliseconds(attempt.ended),
         ",".join(attempt.repairs),
         attempt.cost,
         attempt.priced_by,
-        usage.cache_written if 0 <= usage.cache_written < _MOST_TOKENS else 0,
+        usage.cache_written if 0 <= usage.cache_written < MOST_TOKENS else 0,
         _milliseconds(attempt.sent) if attempt.sent else None,
         without_keys(",".join(attempt.dropped), NAME_LIMIT) if attempt.dropped else "",
     )

@@ -35,6 +35,10 @@ _ERROR_TYPES = {
     529: "overloaded_error",
 }
 
+# Iterations that are billed, and are not in an answer's own counts.
+_RUNS_ASIDE = ("compaction", "advisor_message")
+_NOTHING = Usage()
+
 
 class OutputDetails(Struct, gc=False):
     thinking_tokens: int | None = None
@@ -64,7 +68,24 @@ class WireUsage(ReportedCost, gc=False):
 
     def update(self, known: Usage | None) -> Usage | None:
         """Counts are cumulative, and a later event may leave some out."""
-        known = known or Usage()
+        known = known or _NOTHING
+        own, aside = known.parts or (known, _NOTHING)
+        own = self._counts(own)
+        if self.iterations:
+            runs = (run._counts(_NOTHING) for run in self.iterations if run.type in _RUNS_ASIDE)
+            aside = sum(runs, _NOTHING)
+        long = self.cache_creation and self.cache_creation.ephemeral_1h_input_tokens
+        searches = self.server_tool_use and self.server_tool_use.web_search_requests
+        usage = replace(
+            own + aside,
+            cache_written_long=long or known.cache_written_long,
+            searches=searches or known.searches,
+            cost=known.cost if (cost := self.nanos()) is None else cost,
+            parts=None if aside is _NOTHING else (own, aside),
+        )
+        return usage if usage.input or usage.output else None
+
+    def _counts(self, known: Usage) -> Usage:
         given = (self.input_tokens, self.cache_read_input_tokens, self.cache_creation_input_tokens)
         earlier = (known.input - known.cached - known.cache_written, known.cached, known.cache_written)
         # Zero is a count only beside another; all zeros are how some upstreams leave them out.
@@ -72,18 +93,7 @@ class WireUsage(ReportedCost, gc=False):
             old if new is None or not any(given) else new for new, old in zip(given, earlier, strict=True)
         )
         thinking = (self.output_tokens_details or OutputDetails()).thinking_tokens or known.reasoning
-        usage = Usage(fresh + cached + written, self.output_tokens or known.output, cached, written, thinking)
-        for run in self.iterations or ():
-            # These are billed, and are not in the counts above.
-            if run.type in ("compaction", "advisor_message"):
-                usage += run.update(None) or Usage()
-        long = (self.cache_creation or CacheCreation()).ephemeral_1h_input_tokens or known.cache_written_long
-        searches = (self.server_tool_use or ServerToolUse()).web_search_requests or known.searches
-        cost = self.nanos()
-        usage = replace(
-            usage, cache_written_long=long, searches=searches, cost=known.cost if cost is None else cost
-        )
-        return usage if usage.input or usage.output else None
+        return Usage(fresh + cached + written, self.output_tokens or known.output, cached, written, thinking)
 
 
 class WireBlock(Struct, gc=False):
