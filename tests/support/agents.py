@@ -6,7 +6,7 @@ from tests.support.home import JAN_API
 from tests.support.offline import confined_to
 from tests.support.processes import Service
 
-_HEADLESS = {
+HEADLESS = {
     "claude": ["--allowedTools", "Bash", "--permission-mode", "default", "--print"],
     "codex": ["exec", "--skip-git-repo-check", "--sandbox", "workspace-write"],
     "pi": ["--print"],
@@ -29,7 +29,7 @@ def project_folder(gateway):
 
 def run_agent(gateway, agent, prompt, *args, options=(), env=None):
     """All that it printed, after it has succeeded. `args` are the agent's, `options` are launch's."""
-    command = [*JAN_API, "launch", agent, *options, "--", *_HEADLESS[agent], *args, prompt]
+    command = [*JAN_API, "launch", agent, *options, "--", *HEADLESS[agent], *args, prompt]
     path = kit.node_path(kit.npm_program(agent).parent)
     return run_client(gateway, agent, command, {"PATH": path} | (env or {}))
 
@@ -38,7 +38,7 @@ def run_codex_as_it_comes(gateway, prompt):
     """Without `launch`, which names a model: Codex is told of the gateway and of nothing else."""
     provider = f'{{name = "gateway", base_url = "{gateway.url}", env_key = "KEY", wire_api = "responses"}}'
     settings = ["--config", 'model_provider="gateway"', "--config", f"model_providers.gateway={provider}"]
-    command = [kit.npm_program("codex"), *settings, *_HEADLESS["codex"], prompt]
+    command = [kit.npm_program("codex"), *settings, *HEADLESS["codex"], prompt]
     return run_client(gateway, "codex", command, {"KEY": gateway.key or "unused"})
 
 

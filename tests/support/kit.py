@@ -89,7 +89,7 @@ def ai_sdk():
 
 
 def program(name):
-    """nginx, redis-server or chromium: the system's, else conda-forge's."""
+    """nginx, redis-server, zsh or chromium: the system's, else conda-forge's."""
     path = os.pathsep.join([*os.get_exec_path(), *_SYSTEM_FOLDERS])
     for candidate in _SYSTEM_PROGRAMS.get(name, [name]):
         if found := shutil.which(candidate, path=path):
