@@ -37,11 +37,9 @@ def command(source: ConfigSource, as_json: bool) -> None:
 
 
 def _summary(url: str, status: dict[str, Any]) -> Iterator[str]:
-    doing = "serving" if status["ready"] else "running, with no model that can answer,"
-    if status["draining"]:
-        doing = "draining"
     uptime = _span(status["now"] - status["started_at"])
-    yield f"jan-api {status['version']} is {doing} at {url}{status['prefix']}, up {uptime}"
+    health = status["health"]["summary"]
+    yield f"jan-api {status['version']} at {url}{status['prefix']}, up {uptime}: {health}"
     sizes = count(len(status["models"]), "model"), count(status["workers"], "worker")
     yield f"{', '.join(sizes)}, {count(status['in_flight'], 'call')} in flight"
     for load in status["queue"]:
@@ -69,7 +67,16 @@ def _parts(status: dict[str, Any]) -> Iterator[tuple[str, str, str, str]]:
 
 
 def _failure(row: dict[str, Any], now: float) -> tuple[str, ...]:
-    return f"{_span(now - row['ended_at'])} ago", row["model_asked"], str(row["status"]), row["failure"]
+    return f"{_span(now - row['ended_at'])} ago", row["model_asked"], str(row["status"]), _causes(row)
+
+
+def _causes(row: dict[str, Any]) -> str:
+    """As on the page: why each attempt failed; and why the call did, unless that says no more."""
+    failed = [attempt for attempt in row["attempt_list"] if attempt["failure"]]
+    lines = [f"{attempt['member']}: {attempt['failure']}" for attempt in failed]
+    if not any(attempt["failure"] in row["failure"] for attempt in failed):
+        lines.append(row["failure"])
+    return "\n".join(dict.fromkeys(lines))
 
 
 def _span(seconds: float) -> str:

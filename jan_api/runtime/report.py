@@ -1,32 +1,28 @@
 """What the operator sees of the whole gateway: the status page's data, the metrics and the approvals."""
 
-import contextlib
-import heapq
+import re
 import sqlite3
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from jan_api import __version__
-from jan_api.errors import FieldError, GatewayError
+from jan_api.errors import GatewayError
 from jan_api.routing.scheduler import Load
+from jan_api.runtime.history import check_range, newest, read_history
 from jan_api.runtime.state import Runtime
-from jan_api.telemetry import usage_log
 from jan_api.telemetry.metrics import write_metrics
 from jan_api.telemetry.row import Row, row_of
 from jan_api.telemetry.text import printable
-from jan_api.telemetry.usage_log import DAY, HOUR, MINUTE, open_empty, open_for_reading
+from jan_api.wire import encode
 
-# The length and the number of a chart's steps.
-_RANGES = {"1h": (MINUTE, 60), "24h": (HOUR, 24), "7d": (4 * HOUR, 42), "30d": (DAY, 30)}
-_GROUPS_SHOWN = RECENT_SHOWN = 50
 LIVE_SHOWN = 100
 # Workers find out for themselves, so they can disagree. The newest evidence is shown, or else the worst.
 _STATE_RANK = {"unknown": -1, "connecting": 1, "cooling": 1, "down": 2}
+_TROUBLED = ("down", "cooling", "failing", "failed")
 
 
 class Pulse(Struct):
@@ -45,7 +41,10 @@ class Snapshot(Pulse):
     started_at: float
     tool_servers: list[dict[str, Any]]
     approvals: list[dict[str, Any]]
+    settled: list[dict[str, Any]]
     live: list[Row]
+    # The ids of those that wait for a slot.
+    queued: list[str]
     # Calls that are not in the usage log yet, and may not get there while its disk is full.
     unsaved: list[Row]
 
@@ -78,7 +77,9 @@ def answer_other_workers(runtime: Runtime) -> None:
             tool_servers=runtime.toolbox.status(),
             approvals=approvals,
             approvals_waiting=len(approvals),
+            settled=runtime.toolbox.approvals.settled(),
             live=[row_of(call, call.elapsed()) for call in live[:LIVE_SHOWN]],
+            queued=[call.id for call in live[:LIVE_SHOWN] if call.is_queued],
             unsaved=newest(unsaved) + newest(row for row in unsaved if row.failed),
         )
 
@@ -105,33 +106,64 @@ def settle_approval(runtime: Runtime, approval_id: str, allow: bool, approver: s
 
 
 def status_data(runtime: Runtime, range_name: str) -> dict[str, Any]:
-    if range_name not in _RANGES:
-        raise FieldError("range", f"must be one of {', '.join(_RANGES)}")
+    check_range(range_name)
     answers = runtime.rpc.call_all("snapshot", Snapshot)
     snapshots = [answer for answer in answers if answer]
     live = sorted((row for one in snapshots for row in one.live), key=lambda row: -row.duration_ms)
     problems, loads = _problems(runtime, answers), _loads(snapshots)
     providers = _merge(row for one in snapshots for row in one.providers)
-    return {
+    queued = {id for one in snapshots for id in one.queued}
+    unsaved = [row for one in snapshots for row in one.unsaved]
+    status: dict[str, Any] = {
         "version": __version__,
         "now": time.time(),
         "started_at": min(one.started_at for one in snapshots),
         "draining": runtime.draining,
         "ready": runtime.is_ready(),
         "workers": len(snapshots),
+        "port": runtime.config.server.port,
         "prefix": runtime.config.server.prefix,
         "key_required": runtime.keyring.required,
+        "capture": runtime.config.server.capture,
+        "budgets": runtime.budgets(),
         "providers": [row | {"in_flight": _running_at(row["name"], loads)} for row in providers],
         "queue": [{"model": name, **asdict(it)} for name, it in loads.items() if it.slots or it.waiting],
         "engines": runtime.engines.status(),
         "tool_servers": _merge(row for one in snapshots for row in one.tool_servers),
         "models": runtime.catalog.listing(),
         "approvals": _approvals(snapshots),
+        "settled": [row for one in snapshots for row in one.settled],
         "in_flight": sum(one.in_flight for one in snapshots),
-        "live": live[:LIVE_SHOWN],
-        **_history(runtime, range_name, [row for one in snapshots for row in one.unsaved], problems),
+        "live": [asdict(row) | {"is_queued": row.id in queued} for row in live[:LIVE_SHOWN]],
+        **read_history(runtime.recorder.usage_path, range_name, unsaved, problems),
         "problems": problems,
     }
+    tone, summary = _health(status)
+    places = _places(runtime, [*live, *status["recent"], *status["failures"]])
+    return status | {"health": {"tone": tone, "summary": summary}, "places": places}
+
+
+def _places(runtime: Runtime, rows: list[Row]) -> dict[str, str]:
+    """Whether each member that these calls tried is local or hosted, if it still exists."""
+    members = {attempt.member for row in rows for attempt in row.attempt_list}
+    found = filter(None, map(runtime.catalog.names().resolve, members))
+    targets = (target for candidates in found for target in candidates.targets)
+    return {it.name: "local" if it.facts.is_local else "hosted" for it in targets if it.name in members}
+
+
+def _health(status: dict[str, Any]) -> tuple[str, str]:
+    """The whole in a few words, for both the page and `jan-api status`."""
+    if status["draining"]:
+        return "warn", "Shutting down"
+    if not status["ready"] and status["models"]:
+        return "bad", "No upstream is up"
+    managed = [model for engine in status["engines"] for model in engine["models"]]
+    parts = [*status["providers"], *status["engines"], *managed, *status["tool_servers"]]
+    troubles = len(status["problems"]) + sum(part["state"] in _TROUBLED for part in parts)
+    tone, summary = ("good", "Serving") if status["models"] else ("warn", "No models")
+    if troubles:
+        return "warn", f"{summary}, with {troubles} problem{'s' * (troubles > 1)}"
+    return tone, summary
 
 
 def pending_approvals(runtime: Runtime) -> list[dict[str, Any]]:
@@ -156,7 +188,7 @@ def metrics_text(runtime: Runtime) -> bytes:
     up = {row["name"]: row["state"] not in ("down", "unknown") for row in providers}
     up |= {f"managed/{row['name']}": row["state"] != "down" for row in runtime.engines.status()}
     try:
-        return write_metrics(runtime.recorder.counts.read(), gauges, up)
+        return write_metrics(runtime.recorder.counts.read(), gauges, up, runtime.budgets())
     except sqlite3.Error as error:
         raise GatewayError(503, f"The metrics file in {runtime.run_dir} cannot be read: {error}.") from None
 
@@ -194,12 +226,39 @@ def _approvals(snapshots: Iterable[Snapshot]) -> list[dict[str, Any]]:
     waiting = sorted(
         (row for one in snapshots for row in one.approvals), key=lambda row: row["waiting_since"]
     )
-    return [row | {"argument_lines": _argument_lines(row["arguments"])} for row in waiting]
+    return [row | {"argument_lines": list(argument_lines(row["arguments"]))} for row in waiting]
 
 
-def _argument_lines(arguments: dict[str, Any]) -> list[str]:
-    """Exactly what the tool would get: a browser would round long numbers, and hide some characters."""
-    return [printable(f"{name}: {msgspec.json.encode(value).decode()}") for name, value in arguments.items()]
+def argument_lines(arguments: dict[str, Any] | list[Any], indent: str = "") -> Iterator[str]:
+    """Exactly what the tool would get: a browser would round long numbers, and hide some characters.
+
+    A value is JSON on one line, unless it holds a text of several. Each of those stands behind a bar, so
+    that none can pass for another argument.
+    """
+    if isinstance(arguments, list):
+        labelled = [("-", value) for value in arguments]
+    else:
+        labelled = [(f"{_label(name)}:", value) for name, value in arguments.items()]
+    for label, value in labelled:
+        if not _has_lines(value):
+            yield printable(f"{indent}{label} {encode(value).decode()}")
+            continue
+        yield printable(indent + label)
+        if isinstance(value, str):
+            for line in value.split("\n"):
+                yield f"{indent}  │ " + "\t".join(map(printable, line.split("\t")))
+        else:
+            yield from argument_lines(value, f"{indent}  ")
+
+
+def _label(name: str) -> str:
+    return name if re.fullmatch(r"\w[\w-]*", name, re.ASCII) else encode(name).decode()
+
+
+def _has_lines(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_lines, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and "\n" in value
 
 
 def _merge(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -211,39 +270,3 @@ def _merge(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _weight(view: dict[str, Any]) -> tuple[float, int, bool]:
     return view.get("checked_at", 0), _STATE_RANK.get(view["state"], 0), bool(view["problem"])
-
-
-def newest(rows: Iterable[Row]) -> list[Row]:
-    distinct = {row.id: row for row in rows}
-    return heapq.nlargest(RECENT_SHOWN, distinct.values(), key=lambda row: row.ended_at)
-
-
-def _history(runtime: Runtime, range_name: str, unsaved: list[Row], problems: list[str]) -> dict[str, Any]:
-    path = runtime.recorder.usage_path
-    try:
-        with contextlib.closing(open_for_reading(path, timeout=0.2)) as db:
-            return _read_history(db, range_name, unsaved)
-    except (OSError, sqlite3.Error) as error:
-        if not any(str(path) in problem for problem in problems):
-            problems.append(f"The usage log {path} cannot be read: {error}.")
-        with contextlib.closing(open_empty()) as db:
-            return _read_history(db, range_name, unsaved)
-
-
-def _read_history(db: sqlite3.Connection, range_name: str, unsaved: list[Row]) -> dict[str, Any]:
-    step, count = _RANGES[range_name]
-    since = (int(time.time()) // step - count + 1) * step
-    by_key = usage_log.report(db, since, "key")
-    failures = usage_log.latest(db, RECENT_SHOWN, failed=True)
-    return {
-        "recent": newest(usage_log.latest(db, RECENT_SHOWN) + unsaved),
-        "failures": newest(failures + [row for row in unsaved if row.failed]),
-        "usage": {
-            "range": range_name,
-            "step": step,
-            "total": by_key.total,
-            "series": usage_log.series(db, since, step, count),
-            "keys": by_key.groups[:_GROUPS_SHOWN],
-            "models": usage_log.report(db, since, "model").groups[:_GROUPS_SHOWN],
-        },
-    }

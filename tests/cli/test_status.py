@@ -34,9 +34,9 @@ def test_status_shows_providers_and_why_calls_failed(start_gateway, upstream):
     gateway.chat()
     wait_until(lambda: "2 requests, 1 error" in gateway.cli("status").stdout)
     output = gateway.cli("status").stdout
-    assert f"serving at {gateway.url}" in output
+    assert re.search(rf"at {gateway.url}, up \S+: Serving, with 1 problem", output)
     assert re.search(r"provider +up +\w+", output)
-    assert re.search(r"ago +model +502 +\S", output)
+    assert re.search(r"ago +model +502 +up/model: had an error of its own", output)
     assert json.loads(gateway.cli("status", "--json").stdout)["workers"] == 1
 
 

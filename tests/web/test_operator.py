@@ -198,9 +198,5 @@ def test_a_verdict_must_be_true_or_false(gateway, body):
     assert gateway.post("/approvals/1", body).status_code == 400
 
 
-def test_ranges(gateway):
-    for name, steps in {"1h": 60, "24h": 24, "7d": 42, "30d": 30}.items():
-        usage = gateway.get(f"/status/data?range={name}").json()["usage"]
-        assert len(usage["series"]) == steps
-        assert sum(step["requests"] for step in usage["series"]) == usage["total"]["requests"]
+def test_an_unknown_range_is_refused(gateway):
     assert gateway.get("/status/data?range=1y").json()["error"]["param"] == "range"

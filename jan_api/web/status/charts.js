@@ -1,17 +1,13 @@
-// Requests, tokens and latency over time. Pointing at a step shows its figures in place of the period's.
+// Traffic over time. Picking a step, by mouse, touch or arrow key, shows its figures in place of the period's.
 
-import { byId, html, svg } from "./dom.js";
+import { byId, having, html, pauseSelected, show, svg } from "./dom.js";
 import { compact, duration, moment, tokensOf, whole } from "./format.js";
 
 const HEIGHT = 100;
 const WIDTH = 600;
 const CLOCK = { hour: "2-digit", minute: "2-digit" };
-const STEP_NAMES = {
-  "1h": CLOCK,
-  "24h": CLOCK,
-  "7d": { weekday: "short", ...CLOCK },
-  "30d": { month: "short", day: "numeric", timeZone: "UTC" },
-};
+const DATE = { month: "short", day: "numeric" };
+const STEP_NAMES = { "1h": CLOCK, today: CLOCK, "24h": CLOCK, "7d": { ...DATE, ...CLOCK }, month: DATE, "30d": DATE };
 
 const CHARTS = [
   {
@@ -47,52 +43,77 @@ const CHARTS = [
   },
 ];
 
-export function showCharts(usage) {
-  const charts = byId("charts");
-  const shown = JSON.stringify([usage.range, usage.series]);
-  const isBeingRead = charts.querySelector(".pointed") && charts.dataset.range === usage.range;
-  if (isBeingRead || shown === charts.shown) return;
-  charts.shown = shown;
-  charts.dataset.range = usage.range;
-  charts.replaceChildren(...CHARTS.map((chart) => figure(chart, usage)));
+// `picked` is the start of a step, which is the same in every chart.
+const view = { usage: null, now: 0, picked: null };
+
+export function showCharts({ usage, now }) {
+  if (usage.range !== view.usage?.range) view.picked = null;
+  Object.assign(view, { usage, now });
+  draw();
 }
 
-function figure(chart, usage) {
-  const { series } = usage;
-  const nameOf = (step) => moment(step.name, STEP_NAMES[usage.range]);
+const pickedIndex = () => view.usage.series.findIndex((step) => step.name === view.picked);
+const presentIndex = () => view.usage.series.findLastIndex((step) => step.name <= view.now);
+const nameOf = (step) => moment(Math.max(step.name, view.usage.since), STEP_NAMES[view.usage.range]);
+
+function draw() {
+  pauseSelected();
+  show("charts", CHARTS.map(figure));
+}
+
+function figure(chart) {
+  const { series, total } = view.usage;
+  const index = pickedIndex();
   const heights = series.map((step) => chart.parts.map((part) => part.of(step) ?? 0));
   const peak = Math.max(...heights.map((step) => (chart.stacked ? step.reduce((a, b) => a + b) : Math.max(...step))));
   const top = roundUp(peak);
-  const cursor = svg("rect", { class: "cursor", width: WIDTH / series.length, height: HEIGHT });
+  const slot = WIDTH / series.length;
   const plot = svg(
     "svg",
-    { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", role: "img", "aria-label": `${chart.title} over time` },
+    { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": true },
     [0, HEIGHT / 2, HEIGHT].map((y) => svg("line", { x2: WIDTH, y1: y, y2: y })),
-    cursor,
+    svg("rect", { class: "cursor", x: index * slot, width: index < 0 ? 0 : slot, height: HEIGHT }),
     chart.stacked ? bars(chart, heights, top) : chart.parts.map((part) => curve(part, series, top)),
   );
-  const caption = html("figcaption", summary(chart, usage.total));
-  plot.onpointermove = plot.onpointerdown = (event) => {
-    const box = plot.getBoundingClientRect();
-    const index = Math.floor(((event.clientX - box.left) / box.width) * series.length);
-    if (!series[index]) return;
-    plot.classList.add("pointed");
-    cursor.setAttribute("x", (index * WIDTH) / series.length);
-    caption.replaceChildren(...summary(chart, series[index], nameOf(series[index])));
-  };
-  plot.onpointerleave = () => {
-    plot.classList.remove("pointed");
-    caption.replaceChildren(...summary(chart, usage.total));
-  };
-  const ticks = [nameOf(series[0]), nameOf(series[series.length >> 1]), "now"];
+  const [totals, when] = index < 0 ? [total, ""] : [series[index], `${nameOf(series[index])} UTC`];
+  const slider = having(html("div.plot", plot), {
+    role: "slider",
+    tabindex: 0,
+    "aria-label": `${chart.title} over time`,
+    "aria-valuemax": presentIndex(),
+    "aria-valuenow": index < 0 ? presentIndex() : index,
+    "aria-valuetext": `${when || "In all"}: ${chart.headline(totals)}`,
+  });
+  const last = presentIndex() === series.length - 1 ? "now" : nameOf(series.at(-1));
+  const ticks = [nameOf(series[0]), last].map((tick) => html("span", tick));
   const scale = html("p.scale", peak ? chart.format(top) : "Nothing in this period");
-  return html("figure.card", caption, scale, plot, html("p.axis", ticks.map((tick) => html("span", tick))));
+  return html("figure.card", html("figcaption", summary(chart, totals, when)), scale, slider, html("p.axis", ticks));
+}
+
+function pick(index) {
+  const picked = index === null ? null : view.usage.series[Math.max(0, Math.min(index, presentIndex()))].name;
+  if (picked === view.picked) return;
+  view.picked = picked;
+  draw();
+}
+
+function onPointer(event) {
+  const box = event.target.closest(".plot")?.getBoundingClientRect();
+  pick(box ? Math.floor(((event.clientX - box.left) / box.width) * view.usage.series.length) : null);
+}
+
+function onKey(event) {
+  const from = pickedIndex() < 0 ? presentIndex() + 1 : pickedIndex();
+  const moves = { ArrowLeft: from - 1, ArrowRight: from + 1, Home: 0, End: Infinity, Escape: null };
+  if (!(event.key in moves) || event.altKey || event.metaKey) return;
+  event.preventDefault();
+  pick(moves[event.key]);
 }
 
 function summary(chart, totals, when) {
   const legend = chart.parts.map((part) => html(`li.${part.tone}`, html("b", chart.format(part.of(totals))), ` ${part.name}`));
   return [
-    html("h3", chart.title, when && ` · ${when}`),
+    html("h3", chart.title, html("span", when)),
     html("p.headline", chart.headline(totals)),
     html("ul.legend", legend),
   ];
@@ -124,6 +145,15 @@ function curve(part, series, top) {
 }
 
 function roundUp(peak) {
-  const unit = 10 ** Math.floor(Math.log10(Math.max(peak, 1)));
+  const unit = 10 ** Math.floor(Math.log10(peak || 1));
   return unit * [1, 2, 3, 4, 5, 6, 8, 10].find((factor) => unit * factor >= peak);
 }
+
+const charts = byId("charts");
+charts.onpointermove = onPointer;
+charts.onkeydown = onKey;
+// A finger leaves as soon as it lifts, so its step stays until the next touch.
+charts.onpointerleave = (event) => event.pointerType === "mouse" && pick(null);
+charts.onpointercancel = () => pick(null);
+charts.addEventListener("focusout", (event) => charts.contains(event.relatedTarget) || pick(null));
+document.addEventListener("pointerdown", onPointer);

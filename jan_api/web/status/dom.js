@@ -1,56 +1,106 @@
 // Builds the page from nodes. A string always becomes text, never markup.
 
 export const byId = (id) => document.getElementById(id);
+export const set = (node, properties) => Object.assign(node, properties);
 
-function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children.flat().filter((child) => child || child === 0));
+// The attributes that are not false, null or undefined.
+export function having(node, attributes) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value !== false && value != null) node.setAttribute(name, value);
+  }
+  return node;
+}
+
+function fill(node, children) {
+  for (const child of children.flat(Infinity)) if (child) node.append(child);
   return node;
 }
 
 // `selector` is a tag with any classes, such as "p.quiet".
 export function html(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
-  return fill(document.createElement(tag), classes.length ? { class: classes.join(" ") } : {}, children);
+  return fill(having(document.createElement(tag), { class: classes.join(" ") || null }), children);
 }
 
 export function svg(tag, attributes, ...children) {
-  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+  return fill(having(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes), children);
 }
 
 // The gateway's messages mark commands and names with backticks.
 export const prose = (text) => text.split("`").map((piece, index) => (index % 2 ? html("code", piece) : piece));
+export const dotted = (...notes) => notes.filter(Boolean).join(" · ");
+export const state = (tone, text) => html(tone ? `span.state.${tone}` : "span.state", text);
+export const folded = (key, label, ...content) => having(html("details", html("summary", label), content), { "data-key": key });
 
-export const set = (node, properties) => Object.assign(node, properties);
-
-// Leaves a part alone if it is unchanged or someone is selecting its text, and keeps open what was open.
-export function show(id, ...children) {
-  const part = byId(id);
-  const fresh = fill(part.cloneNode(), {}, children);
-  const open = new Set([...part.querySelectorAll("details[open]")].map((details) => details.id));
-  for (const details of fresh.querySelectorAll("details")) details.open = open.has(details.id);
-  const selection = getSelection();
-  const isBeingRead = !selection.isCollapsed && part.contains(selection.anchorNode);
-  if (!isBeingRead && !part.isEqualNode(fresh)) part.replaceChildren(...fresh.childNodes);
+export function meter(share, tone = "strong") {
+  const width = `${(100 * Math.min(share, 1)).toFixed(1)}%`;
+  return svg("svg", { class: `meter ${tone}`, "aria-hidden": true }, svg("rect", { width, height: "100%", rx: 3 }));
 }
 
-// A row of buttons of which one is pressed. The result's `value` says which.
-export function choices(id, labels, value, onChange) {
-  const choice = { value };
-  const buttons = labels.map((label) => set(html("button", label), { onclick: () => press(label) }));
-  const mark = () => buttons.forEach((button, i) => button.setAttribute("aria-pressed", labels[i] === choice.value));
-  function press(label) {
-    choice.value = label;
+export function table(kind, headings, ...bodies) {
+  return html(`table.${kind}`, html("thead", html("tr", headings.map((heading) => html("th", heading)))), bodies);
+}
+
+// Changes only what differs, so that the focus, a press of the mouse and an open fold all outlast it.
+// A panel that is marked `data-pauses` stands still while its text is selected, and says so.
+export function show(target, ...children) {
+  const part = typeof target === "string" ? byId(target) : target;
+  if (!part.closest(".paused")) patch(part, fill(document.createDocumentFragment(), children));
+}
+
+export function pauseSelected() {
+  const selection = getSelection();
+  for (const panel of document.querySelectorAll("[data-pauses]")) {
+    panel.classList.toggle("paused", !selection.isCollapsed && selection.containsNode(panel, true));
+  }
+}
+
+const keyOf = (node) => node.dataset?.key;
+
+function patch(part, fresh) {
+  const wanted = [...fresh.childNodes];
+  const keys = new Set(wanted.map(keyOf));
+  const keyed = new Map([...part.children].filter(keyOf).map((child) => [keyOf(child), child]));
+  for (const [key, child] of keyed) if (!keys.has(key)) child.remove();
+  let here = part.firstChild;
+  for (const child of wanted) {
+    const isAlike = here && !keyOf(here) && here.nodeName === child.nodeName;
+    const old = keyOf(child) ? keyed.get(keyOf(child)) : isAlike && here;
+    if (old && old === here) here = here.nextSibling;
+    else part.insertBefore(old || child, here);
+    if (old && !old.isEqualNode(child)) update(old, child);
+  }
+  while (part.childNodes.length > wanted.length) part.lastChild.remove();
+}
+
+function update(node, fresh) {
+  if (node.nodeType === Node.TEXT_NODE) return set(node, { data: fresh.data });
+  for (const name of node.getAttributeNames()) if (name !== "open" && !fresh.hasAttribute(name)) node.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) node.setAttribute(name, value);
+  patch(node, fresh);
+}
+
+// The page's address keeps what was chosen, for a reload or a bookmark.
+export function remembered(name, value) {
+  const chosen = new URLSearchParams(location.hash.slice(1));
+  if (value === undefined) return chosen.get(name);
+  chosen.set(name, value);
+  history.replaceState(null, "", `#${chosen}`);
+}
+
+// A row of buttons of which one is pressed. `labels` has one for each value; the result's `value` says which.
+export function choices(name, labels, usual, onChange) {
+  const choice = { value: Object.hasOwn(labels, remembered(name)) ? remembered(name) : usual };
+  const buttons = Object.entries(labels).map(([value, label]) => set(html("button", label), { value, onclick: () => press(value) }));
+  const mark = () => buttons.forEach((button) => button.setAttribute("aria-pressed", button.value === choice.value));
+  function press(value) {
+    choice.value = value;
+    remembered(name, value);
     getSelection().removeAllRanges();
     mark();
     onChange();
   }
   mark();
-  byId(id).append(...buttons);
+  byId(`${name}-choices`).append(...buttons);
   return choice;
-}
-
-export function table(kind, headings, rows) {
-  const head = html("tr", headings.map((heading) => html("th", heading)));
-  return html(`table.${kind}`, html("thead", head), html("tbody", rows));
 }

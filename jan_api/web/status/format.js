@@ -1,6 +1,14 @@
-// Numbers and times as the page words them.
+// Numbers, times and outcomes as the page words them.
 
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+export const CLIENT_LEFT = 499;
+export const VERDICTS = {
+  allowed: { tone: "good", words: "allowed" },
+  denied: { tone: "bad", words: "denied" },
+  timed_out: { tone: "warn", words: "timed out" },
+  withdrawn: { tone: null, words: "withdrawn" },
+};
 
 export const whole = (number) => number.toLocaleString("en");
 export const compact = (number) => COMPACT.format(number);
@@ -19,6 +27,7 @@ export function age(seconds) {
   return seconds < 172_800 ? `${Math.floor(seconds / 3600)} h` : `${Math.floor(seconds / 86_400)} days`;
 }
 
-export function moment(seconds, options) {
-  return new Date(seconds * 1000).toLocaleString("en", { hourCycle: "h23", ...options });
+// In UTC, like the log, `jan-api usage`, daily limits and budgets.
+export function moment(seconds, options = { dateStyle: "medium", timeStyle: "medium" }) {
+  return new Date(seconds * 1000).toLocaleString("en", { hourCycle: "h23", timeZone: "UTC", ...options });
 }

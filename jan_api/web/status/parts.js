@@ -1,6 +1,6 @@
-// What the gateway is made of: upstreams, models and MCP servers.
+// What the gateway is made of: its queue, upstreams, models and MCP servers.
 
-import { html, prose, set, show } from "./dom.js";
+import { dotted, folded, html, meter, prose, show, state } from "./dom.js";
 import { count } from "./format.js";
 
 const MODELS_AT_FIRST = 6;
@@ -20,9 +20,10 @@ export function showParts(status) {
   const upstreams = [
     ...status.engines.map((engine) => entry(engine, ["managed", "local", count(engine.models.length, "model")])),
     ...status.providers.map((provider) =>
-      entry(provider, [provider.kind, place(provider.hosted), count(provider.models, "model"), provider.in_flight && `${provider.in_flight} in flight`]),
+      entry(provider, [provider.kind !== "generic" && provider.kind, place(provider.hosted), count(provider.models, "model"), provider.in_flight && `${provider.in_flight} in flight`]),
     ),
   ];
+  show("queue", list(status.queue.map(load), "No call is waiting for a slot."));
   show("upstreams", list(upstreams, "None yet. Add a provider or an engine to the config."));
   show("models", models(status));
   show("tools", list(status.tool_servers.map(toolServer), "None are configured."));
@@ -30,15 +31,19 @@ export function showParts(status) {
 
 const place = (isHosted) => (isHosted ? "hosted" : "local");
 const list = (entries, nothing) => (entries.length ? html("ul.list", entries) : html("p.empty", nothing));
-const folded = (id, label, content) => set(html("details", html("summary", label), content), { id });
 
-function entry({ name, state, problem }, notes, extra) {
-  const badge = html(TONES[state] ? `span.state.${TONES[state]}` : "span.state", state);
+function load({ model, slots, running, waiting }) {
+  const use = slots ? `${running} of ${count(slots, "slot")} in use` : `${running} running`;
+  const head = html("div.line", html("p.name", model), waiting > 0 && state("warn", `${waiting} queued`));
+  return html("li", head, html("p.note", use), slots && meter(running / slots));
+}
+
+function entry(part, notes, extra) {
   return html(
     "li",
-    html("div.line", html("p.name", name), badge),
-    html("p.note", notes.filter(Boolean).join(" · ")),
-    problem && html("p.failure", prose(problem)),
+    html("div.line", html("p.name", part.name), state(TONES[part.state], part.state)),
+    html("p.note", dotted(...notes)),
+    part.problem && html("p.failure", prose(part.problem)),
     extra,
   );
 }
@@ -58,9 +63,9 @@ function models(status) {
   return [list(entries, "No model is available."), rest.length > 0 && folded("other-models", `${rest.length} more`, list(rest))];
 }
 
-function modelEntry({ id, owned_by, is_hosted: isHosted, context_window: size }, local) {
+function modelEntry({ id, owned_by, is_empty: isEmpty, is_hosted: isHosted, context_window: size }, local) {
   // Windows come in round thousands, or in multiples of 1,024.
   const context = size && `${size < 1000 ? size : `${Math.round(size / (size % 1000 ? 1024 : 1000))}K`} context`;
   if (local) return entry({ ...local, name: id }, [owned_by, "local", context]);
-  return html("li", html("div.line", html("p.name", id), html("span.note", [place(isHosted), context].filter(Boolean).join(" · "))));
+  return html("li", html("div.line", html("p.name", id), html("span.note", isEmpty ? "no members" : dotted(place(isHosted), context))));
 }
