@@ -99,7 +99,14 @@ ENDPOINTS = {
             {"messages": _HELLO},
             generates=False,
         ),
-        Endpoint("/completions", CHAT, "relay", "Continue a text", {"prompt": "Once"}, {"prompt": _TEXTS}),
+        Endpoint(
+            "/completions",
+            CHAT,
+            "relay",
+            "Continue a text",
+            {"prompt": "Once", "max_tokens": 16},
+            {"prompt": _TEXTS},
+        ),
         # 2,048 vectors of 3,072 floats come to 130 MB.
         Endpoint(
             "/embeddings",

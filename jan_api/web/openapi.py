@@ -9,6 +9,19 @@ from jan_api.dialects.ollama.shapes import STREAM_TYPE, THINK_LEVELS
 from jan_api.dialects.responses import RESPONSES
 from jan_api.gateway.endpoints import ENDPOINTS, Endpoint
 
+# The description is public, so swagger/start.js puts the name of a real model in place of this.
+_MODEL = "MODEL"
+# For the routes that take no chat model: a regex that picks one. It is tried on each id, with " embedding"
+# added for a model that is known to embed.
+_RERANKER = "rerank|marco"
+_MODEL_PATTERNS = {
+    "/rerank": _RERANKER,
+    **dict.fromkeys(("/embeddings", "/api/embed", "/api/embeddings"), f"^(?!.*({_RERANKER})).*embed"),
+    **dict.fromkeys(("/audio/transcriptions", "/audio/translations"), "whisper|transcribe|parakeet"),
+    "/fim/completions": "codestral-(latest|2[45])",
+    "/audio/speech": r"\btts\b|kokoro",
+    "/images/generations": r"\bimage\b|dall-e|\bflux|stable-diffusion|sdxl",
+}
 _STRING: Json = {"type": "string"}
 _INTEGER: Json = {"type": "integer"}
 _NUMBER: Json = {"type": "number"}
@@ -118,21 +131,19 @@ def _get(tag: str, summary: str, media_type: str = "application/json", *, public
 def _post(tag: str, summary: str, required: str, fields: dict[str, Json], **example: object) -> Json:
     operation = _get(tag, summary)["get"]
     if "stream" in fields:
-        operation["responses"]["200"]["content"][
-            STREAM_TYPE if tag == OLLAMA.vendor else "text/event-stream"
-        ] = {}
-    example = {"model": "MODEL"} | example if "model" in fields else example
+        stream_type = STREAM_TYPE if tag == OLLAMA.vendor else "text/event-stream"
+        operation["responses"]["200"]["content"][stream_type] = {}
     content = {"application/json": {"schema": _shape(required, **fields), "example": example}}
     return {"post": operation | {"requestBody": {"required": True, "content": content}}}
 
 
-def _named(parameter: str) -> Json:
-    return {"parameters": [{"name": parameter, "in": "path", "required": True, "schema": _STRING}]}
+def _named(parameter: str, **more: str) -> Json:
+    return {"parameters": [{"name": parameter, "in": "path", "required": True, "schema": _STRING, **more}]}
 
 
 def _describe_form(endpoint: Endpoint) -> Json:
     operation = _get(endpoint.dialect.vendor, endpoint.summary)["get"]
-    schema = _shape("model file", model=_STRING, file=_STRING | {"format": "binary"})
+    schema = _shape("model file", model=_STRING | {"example": _MODEL}, file=_STRING | {"format": "binary"})
     body = {"required": True, "content": {"multipart/form-data": {"schema": schema}}}
     return {"post": operation | {"requestBody": body}}
 
@@ -149,25 +160,30 @@ def _describe(endpoint: Endpoint) -> Json:
     if endpoint.does == "compact":
         fields = {name: fields[name] for name in ("model", "input", "instructions", "previous_response_id")}
     if endpoint.does == "loop":
-        return _post("Tools", endpoint.summary, needed, fields, **endpoint.example)
+        return _post("Tools", endpoint.summary, needed, fields, model=_MODEL, **endpoint.example)
     needed = needed if endpoint.guesses_model else f"model {needed}"
     tag = "llama.cpp" if endpoint.is_at_root else endpoint.dialect.vendor
-    return _post(tag, endpoint.summary, needed, fields, **endpoint.example)
+    return _post(tag, endpoint.summary, needed, fields, model=_MODEL, **endpoint.example)
 
 
 def _model_paths() -> Json:
-    return {path: _describe(endpoint) for path, endpoint in ENDPOINTS.items()} | {
+    paths = {path: _describe(endpoint) for path, endpoint in ENDPOINTS.items()}
+    for path, pattern in _MODEL_PATTERNS.items():
+        paths[path]["post"]["x-model-pattern"] = pattern
+    return paths | {
         "/responses/{id}": _get(RESPONSES.vendor, "Get a stored response")
         | {"delete": _get(RESPONSES.vendor, "Delete a stored response")["get"]}
-        | _named("id"),
+        | _named("id", description="The `id` in an answer of POST /responses."),
         "/api/version": _get(OLLAMA.vendor, "The release of Ollama whose API this is"),
         "/api/tags": _get(OLLAMA.vendor, "List the models that this key may use"),
         "/api/ps": _get(OLLAMA.vendor, "List the managed models that are loaded"),
-        "/api/show": _post(OLLAMA.vendor, "Describe a model, alias or group", "model", {"model": _STRING}),
+        "/api/show": _post(
+            OLLAMA.vendor, "Describe a model, alias or group", "model", {"model": _STRING}, model=_MODEL
+        ),
         "/api/pull": _post(OLLAMA.vendor, "Always refused: only the operator adds models", "", {}),
         "/models": _get("Models", "List the models that this key may use"),
         "/key": _get("Models", "This key's name and rights, and what it has left"),
-        "/models/{name}": _get("Models", "Describe a model, alias or group") | _named("name"),
+        "/models/{name}": _get("Models", "Describe a model, alias or group") | _named("name", example=_MODEL),
     }
 
 
@@ -186,14 +202,15 @@ def _operator_paths() -> Json:
         "/approvals/{id}": _post(
             "Tools", "Allow or deny a tool call", "allow", {"allow": _BOOLEAN}, allow=True
         )
-        | _named("id"),
+        | _named("id", description="An `id` from GET /approvals."),
         "/unload": _post("Operations", "Unload a managed model, or all of them", "", {"model": _STRING}),
         "/health": _get("Operations", "Is the process alive?", public=True),
         "/ready": _get("Operations", "Can it serve a model?", public=True),
         "/metrics": _get("Operations", "Prometheus metrics", "text/plain"),
         "/status": _get("Operations", "The operator's page", "text/html", public=True),
         "/status/data": _get("Operations", "What the operator's page shows"),
-        "/status/trace/{id}": _get("Operations", "One call by its x-request-id, or `latest`") | _named("id"),
+        "/status/trace/{id}": _get("Operations", "One call by its x-request-id, or `latest`")
+        | _named("id", example="latest"),
     }
 
 

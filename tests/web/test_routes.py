@@ -45,7 +45,7 @@ def test_the_prefix_is_a_whole_path_segment(gateway):
 @pytest.mark.parametrize("path", ["/", "/api/v1", "/api/v1/"])
 def test_swagger_and_all_that_it_loads_need_no_key_or_known_host(gateway, path):
     stranger = {"key": "", "headers": {"Host": "elsewhere.example"}}
-    links = re.findall(r'(?:src|href|data-spec)="([^"]+)"', gateway.get(path, **stranger).text)
+    links = re.findall(r'(?:src|stylesheet" href|data-spec)="([^"]+)"', gateway.get(path, **stranger).text)
     assert len(links) == 4
     assert all(gateway.get(link, **stranger).ok for link in [*links, "/favicon.ico", "/health", "/ready"])
     assert gateway.get("/openapi.json", **stranger).json()["servers"] == [{"url": "/api/v1"}]
