@@ -41,7 +41,9 @@ def read_form(body: bytes, content_type: str) -> tuple[Fields, list[Upload]]:
     if (stream := texts.get("stream", "").lower()) in _BOOLEANS:
         fields["stream"] = Raw(_BOOLEANS[stream])
     uploads = [
-        Upload(name or "", file.filename or "", file.read(), file.content_type or "application/octet-stream")
+        Upload(
+            name or "", file.filename or "", file.getvalue(), file.content_type or "application/octet-stream"
+        )
         for name, file in files.items(multi=True)
     ]
     # An upstream might take it for the model's name, which the key's rights would not have been asked about.

@@ -45,6 +45,8 @@ class ClientRequest(Struct):
     uploads: list[Upload] = []
     # Set by `let_go`, after which there is nothing left to estimate it from.
     input_tokens: int | None = None
+    # A prompt whose tokens have been estimated, and how many they are.
+    estimate: tuple[Prompt, int] | None = None
     on_let_go: Callable[[], None] | None = None
 
     def size(self) -> int:
@@ -52,7 +54,7 @@ class ClientRequest(Struct):
 
     def let_go(self, input_tokens: int) -> None:
         """Frees the conversation, once it is sure not to be sent again. The settings and tools stay."""
-        self.input_tokens = input_tokens
+        self.input_tokens, self.estimate = input_tokens, None
         # In place, since the writer has this dict too. Until it is copied, a value holds the whole body.
         for name, value in list(self.fields.items()):
             if len(value) > _LONGEST_SETTING and name != "tools":

@@ -76,8 +76,11 @@ def estimate_input(request: ClientRequest) -> int:
         return request.input_tokens
     if (prompt := request.prompt) is None:
         return request.size() // 4
-    tokens = _estimate_blocks([block for message in prompt.messages for block in message.blocks])
-    return round(tokens + _OVERHEAD * len(prompt.messages) + _estimate_tools(prompt.tools))
+    if request.estimate is None or request.estimate[0] is not prompt:
+        tokens = _estimate_blocks([block for message in prompt.messages for block in message.blocks])
+        tokens += _OVERHEAD * len(prompt.messages) + _estimate_tools(prompt.tools)
+        request.estimate = prompt, round(tokens)
+    return request.estimate[1]
 
 
 def _estimate_blocks(blocks: Sequence[Block]) -> float:

@@ -7,6 +7,7 @@ from jan_api.dialects.decoding import DONE, parse_object
 from jan_api.sse import data_of
 
 _STREAMED = frozenset({"content", "reasoning_content", "reasoning", "refusal", "arguments", "text"})
+_SCALARS = frozenset({str, int, float, bool})
 
 
 class _Pieces(list[str]):
@@ -36,21 +37,22 @@ def assemble(frames: list[bytes]) -> Json:
 
 def _merge(into: Json, chunk: Json) -> None:
     for name, value in chunk.items():
-        if value is None:
-            into.setdefault(name, None)
-        elif isinstance(value, str) and name in _STREAMED:
+        kind = type(value)
+        if kind is str and name in _STREAMED:
             _ensure(into, name, _Pieces).append(value)
-        elif isinstance(value, dict):
+        elif kind in _SCALARS:
+            into[name] = value
+        elif value is None:
+            into.setdefault(name, None)
+        elif kind is dict:
             _merge(_ensure(into, name, dict), value)
-        elif isinstance(value, list) and name in ("choices", "tool_calls"):
+        elif name in ("choices", "tool_calls"):
             entries = _ensure(into, name, _Entries)
             for item in value:
                 if isinstance(item, dict):
                     _merge(entries.setdefault(str(item.get("index")), {}), item)
-        elif isinstance(value, list):
-            _ensure(into, name, list).extend(value)
         else:
-            into[name] = value
+            _ensure(into, name, list).extend(value)
 
 
 def _ensure(parent: Json, name: str, kind: type) -> Any:
