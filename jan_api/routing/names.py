@@ -14,6 +14,7 @@ from jan_api.conversation import Json
 from jan_api.dialects.chat import CHAT
 from jan_api.dialects.dialect import LIMIT_FIELDS
 from jan_api.dialects.ollama.upstream import OWN_ROUTES
+from jan_api.engines.hub import read_hub_name
 from jan_api.routing.facts import Candidates, ListedModel, ModelFacts, Target
 from jan_api.routing.kept_ids import KeptId
 from jan_api.upstream.discovery import ServerInfo
@@ -279,6 +280,8 @@ class Names:
             return self._resolve_pool(name)
         if name in self._owners:
             return Candidates((self._provider_target(self.servers[self._owners[name]], name),))
+        if pulled := self._find_pulled(name):
+            return self._match_glob(name, path, stays_local=True) or self._resolve_pool(pulled)
         if kept := self.kept(name):
             return self._match_glob(name, path, stays_local=True) or self._find_unclaimed(name, kept)
         # A provider whose list is not in yet must not lose its requests to a glob.
@@ -287,6 +290,18 @@ class Names:
         if name.startswith(GROUP_PREFIX):
             return None
         return self._match_glob(name, path, stays_local=_fold(name) in self._kept_with_prefix)
+
+    def _find_pulled(self, name: str) -> str | None:
+        """The one managed model that `pull` or `rm` would take this name for, unless it is another's."""
+        asked, kept = read_hub_name(name), self.kept(name)
+        if (
+            not asked
+            or name.partition("/")[0] in self.servers
+            or (kept and kept.id not in self.engine_models)
+        ):
+            return None
+        found = [model for model in self.engine_models if asked.matches(model, "")]
+        return found[0] if len(found) == 1 else None
 
     def _is_known(self, name: str) -> bool:
         """Whether it stands for something as it is, with no glob, even if nothing serves that just now."""

@@ -79,6 +79,16 @@ def test_pulled_models_are_served_at_once_and_rm_leaves_what_another_needs(start
     assert (ids(gateway), list(cache_of(gateway.home).iterdir())) == ([], [])
 
 
+def test_a_model_answers_to_the_name_that_pulled_it_and_not_through_a_hosted_glob(
+    start_gateway, upstream, hub, engine
+):
+    gateway = start_gateway(engine + upstream.provider(hosted=True) + '[aliases]\n"*" = "model"\n')
+    assert gateway.cli("pull", REPO, env=hub.env).returncode == 0
+    for name in (REPO, f"hf.co/{REPO}:latest", f"hf.co/{REPO}:Q4_K_M", f"{REPO}:Q4_K_M".lower()):
+        assert gateway.chat(name).headers["x-jan-model"] == f"{REPO}:Q4_K_M"
+    assert "Unloaded" in gateway.cli("unload", REPO).stdout
+
+
 def test_rm_deletes_nothing_that_another_program_fetched(home, hub):
     fetch_as_another_program(home, hub)
     assert "not ours to delete" in home.cli("rm", f"{REPO}:Q4_K_M").stderr
