@@ -25,6 +25,7 @@ from jan_api.engines.mlx_server import KEY_VARIABLE
 from jan_api.engines.programs import engine_environment
 from jan_api.engines.protocol import EngineKind, ModelSpec
 from jan_api.errors import Cause, GatewayError, UpstreamError
+from jan_api.gateway.endpoints import ENDPOINTS
 from jan_api.http_client import HttpClient
 from jan_api.routing.catalog import Catalog
 from jan_api.routing.facts import Target
@@ -244,7 +245,10 @@ class _ProviderCheck:
             if better != base and has_path and self._lists_models(better, key):
                 fault = "lacks /v1" if better == f"{base}/v1" else "has the wrong path"
                 return self._down(f'base_url {fault}; write base_url = "{better}"')
-        if self._kind != "mlx" and self._knock(key).status in (404, 405):
+        # A server for speech or images may have no other route.
+        media = (it.path for it in ENDPOINTS.values() if it.does == "pass" and not it.guesses_model)
+        knocks = (self._ask(path, key, b"{}") for path in (self._upstream.dialect.path, *media))
+        if self._kind != "mlx" and all(answer.status in (404, 405) for answer in knocks):
             return self._down(f"there is no API at {base}; correct base_url, which usually ends in /v1")
         if self._models:
             return Finding("provider", self._name, "ok", "it answers, but has no model list to compare with")

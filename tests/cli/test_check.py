@@ -63,6 +63,15 @@ def test_a_wrong_base_url_gets_the_right_one(check, upstream, path, wrong):
     assert f'write base_url = "{upstream.url}"' in rows["provider up"]
 
 
+def test_a_server_that_only_transcribes_is_not_taken_for_a_wrong_base_url(check, upstream):
+    upstream.on("/models", error(404))
+    config = upstream.provider()
+    upstream.on("/chat/completions", error(404))
+    assert "there is no API" in check(config)[1]["provider up"]
+    upstream.on("/audio/transcriptions", error(400))
+    assert check(config)[1]["provider up"].startswith("ok")
+
+
 def test_dead_providers_and_mistyped_names(check, upstream):
     toml = upstream.provider(models=["model", "modle"])
     toml += table("providers.dead", base_url=f"http://127.0.0.1:{free_port()}/v1")
