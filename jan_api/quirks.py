@@ -85,6 +85,8 @@ class Quirks(Struct, frozen=True, kw_only=True):
     stops: Literal["answer", "anywhere", "none"] = "answer"
     # It reads OpenAI's token ids as OpenAI's tokens.
     openai_tokens: bool = False
+    # It fills the gap before a `suffix` on llama-server's /infill.
+    has_infill: bool = False
     # Fields that it would ignore in silence, though they change what is asked. They are refused.
     ignored: tuple[str, ...] = ()
     dropped: tuple[str, ...] = ()

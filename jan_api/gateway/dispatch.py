@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from jan_api.access.permit import Permit
 from jan_api.call import Attempt, Call
+from jan_api.dialects.infill import Infill
 from jan_api.dialects.writing import Writer
 from jan_api.errors import GatewayError, UpstreamError
 from jan_api.events import Flow, Usage
@@ -282,8 +283,8 @@ class Dispatch:
         if exchange.status != 200:
             failure = classify(exchange.status, upstream.redact(exchange.read_error()), exchange.headers)
             failure.dialect = attempt.dialect
-            if failure.cause == "route" and self._endpoint.does == "pass":
-                raise _lacks_route(target, planned.path, failure)
+            if failure.cause == "route" and (self._endpoint.does == "pass" or isinstance(rewrite, Infill)):
+                raise _lacks_route(target, (rewrite or planned).path, failure)
             raise failure
         has_changed = quirks is not planned.quirks and planned.is_trial
         if has_changed and planned.prompt and not dialect.carries(planned.prompt, quirks):

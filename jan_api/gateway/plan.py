@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from jan_api.conversation import Json, Prompt, Thinking
 from jan_api.dialects.dialect import LIMIT_FIELDS, STOP_FIELDS, Dialect
+from jan_api.dialects.infill import Infill
 from jan_api.dialects.reading import SAMPLING
 from jan_api.dialects.rewrite import Rewrite
 from jan_api.dialects.writing import untranslatable
@@ -91,7 +92,7 @@ def plan(request: ClientRequest, facts: ModelFacts) -> Plan:
     path = endpoint.path if endpoint.does in ("relay", "count") else dialect.path
     is_trial = quirks.is_spoken is None and dialect is not facts.dialects[0]
     headers = request.headers if native else {}
-    if rewrite := facts.rewrite_for(path, quirks):
+    if rewrite := facts.rewrite_for(path, quirks) or _infill_for(request, path, quirks):
         body = rewrite.write(body, request.fields, dropped, estimate_input(request))
     return Plan(
         dialect,
@@ -176,6 +177,11 @@ def _choose_dialect(
     raise UpstreamError(
         "unfit", "This model answers on none of its provider's routes for a conversation.", status=400
     )
+
+
+def _infill_for(request: ClientRequest, path: str, quirks: Quirks) -> Rewrite | None:
+    may_fill = quirks.has_infill and path == "/completions"
+    return Infill() if may_fill and read_values(request.fields, "suffix").get("suffix") else None
 
 
 def _plan_pass(request: ClientRequest, facts: ModelFacts, quirks: Quirks) -> Plan:

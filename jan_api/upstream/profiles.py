@@ -61,7 +61,8 @@ PROFILES: dict[Kind, Quirks] = {
         always_stream=True,
         counts_tokens=True,
         reports_progress=True,
-        ignored=("suffix", "echo"),
+        has_infill=True,
+        ignored=("echo",),
     ),
     # Left to itself it stops after 512 tokens. The two dropped fields make it open or download any model.
     "mlx": replace(
@@ -149,7 +150,8 @@ LLAMA_SERVER = (
     Lesson("web_images", False),
     Lesson("format_with_tools", False),
     Lesson("stops", "anywhere"),
-    Lesson("ignored", ("suffix", "echo")),
+    Lesson("has_infill", True),
+    Lesson("ignored", ("echo",)),
 )
 
 # The kinds that run models themselves.

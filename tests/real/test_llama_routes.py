@@ -1,5 +1,8 @@
 """llama-server's own routes, through the gateway, for a managed model and for a provider."""
 
+import json
+from functools import partial
+
 import pytest
 
 from tests.support import kit
@@ -31,6 +34,23 @@ def test_an_editor_fills_a_gap_without_naming_a_model(gateway):
     assert events[-1]["stop"]
 
 
+def test_a_suffix_fills_the_same_gap_in_openais_and_ollamas_apis(gateway):
+    before, after = "def add(a, b):\n", "\nprint(add(1, 2))"
+    direct = gateway.post("/infill", {"input_prefix": before, "input_suffix": after, **BRIEF}).json()
+    asked = {"model": "smol", "prompt": before, "suffix": after}
+    create = partial(gateway.openai().completions.create, **asked, max_tokens=8, temperature=0, stop="END")
+    whole = create()
+    assert (whole.choices[0].text, whole.usage.prompt_tokens) == (
+        direct["content"],
+        direct["tokens_evaluated"],
+    )
+    assert "".join(chunk.choices[0].text for chunk in create(stream=True)) == direct["content"]
+    options = {"num_predict": 8, "temperature": 0}
+    lines = gateway.post("/api/generate", asked | {"options": options}).text.splitlines()
+    assert "".join(json.loads(line)["response"] for line in lines) == direct["content"]
+    assert gateway.post("/completions", asked | {"n": 2}).status_code == 400
+
+
 def test_an_editor_warms_the_cache_without_an_answer(gateway):
     body = {"input_prefix": "", "input_suffix": "", "prompt": "", "n_predict": 0, "response_fields": [""]}
     assert gateway.post("/infill", body).status_code == 200
@@ -54,6 +74,7 @@ def test_the_tokenizer_goes_there_and_back(gateway):
     [
         ("/audio/speech", {"json": {"model": "smol", "input": "Hello"}}),
         ("/audio/transcriptions", {"data": {"model": "smol"}, "files": {"file": ("a.wav", b"RIFF")}}),
+        ("/completions", {"json": {"model": "minilm", "prompt": "a", "suffix": "b"}}),
         ("/infill", {"json": {"model": "minilm", "input_prefix": "", "input_suffix": ""}}),
     ],
 )

@@ -78,11 +78,10 @@ def test_so_is_a_document_to_rank(stage):
     assert stage[1].post("/rerank", body).json()["error"]["param"] == "documents[1]"
 
 
-@pytest.mark.parametrize(("field", "value", "unset"), [("suffix", "b", ""), ("echo", True, False)])
-def test_a_field_that_the_engine_would_ignore_is_refused(stage, field, value, unset):
-    def complete(model, value):
-        return stage[1].post("/completions", {"model": model, "prompt": "a", field: value})
+def test_a_field_that_the_engine_would_ignore_is_refused(stage):
+    def complete(model, echo):
+        return stage[1].post("/completions", {"model": model, "prompt": "a", "echo": echo})
 
-    assert f"`{field}` would be ignored" in complete("local/m", value).json()["error"]["message"]
-    assert complete("local/m", unset).ok
-    assert complete("openai/m", value).ok
+    assert "`echo` would be ignored" in complete("local/m", True).json()["error"]["message"]
+    assert complete("local/m", False).ok
+    assert complete("openai/m", True).ok
