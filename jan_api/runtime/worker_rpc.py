@@ -63,7 +63,8 @@ class WorkerRpc:
         # Closing a listener does not wake `accept` on every system. A connection does.
         with contextlib.ExitStack() as stack:
             _send(stack, self._path, b"")
-        self._path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self._path.unlink()
 
     def _answer(self, question: bytes) -> bytes:
         name, *arguments = msgspec.json.decode(question)

@@ -108,7 +108,10 @@ def _gunicorn_settings(config: Config, workers: int = 1) -> dict[str, Any]:
     def on_starting(arbiter: Any) -> None:
         log_to_stderr()
         _allow_open_files(connections + 2 * server.max_requests + 256)
-        shutil.rmtree(run_folder(arbiter.pid))
+        folder = run_folder(arbiter.pid)
+        shutil.rmtree(folder)
+        # Asking for the folder again would make it, in a temporary folder that may be gone by then.
+        arbiter.cfg.set("on_exit", lambda _: shutil.rmtree(folder, ignore_errors=True))
         # gunicorn's own answer to SIGHUP cuts long streams, and ends the server if the config is broken.
         arbiter.handle_hup = lambda: arbiter.kill_workers(signal.SIGHUP)
         _excuse_pauses(arbiter)
@@ -134,7 +137,6 @@ def _gunicorn_settings(config: Config, workers: int = 1) -> dict[str, Any]:
         "loglevel": "warning",
         "proc_name": "jan-api",
         "on_starting": on_starting,
-        "on_exit": lambda arbiter: shutil.rmtree(run_folder(arbiter.pid), ignore_errors=True),
     }
 
 

@@ -1,6 +1,8 @@
 import os
 import signal
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import requests
@@ -94,3 +96,14 @@ def test_help_loads_nothing_heavy(home, args):
     assert result.returncode == 0
     assert "click" in imported
     assert not imported & {"flask", "gunicorn", "requests", "rich", "mcp", "yaml", "psutil"}
+
+
+def test_it_stops_cleanly_when_its_temporary_folder_cannot_be_made_again(start_gateway, upstream):
+    with tempfile.TemporaryDirectory() as folder:
+        temporary = Path(folder, "t")
+        temporary.mkdir()
+        gateway = start_gateway(upstream.provider(), env={"TMPDIR": str(temporary)})
+        temporary.rename(Path(folder, "gone"))
+        temporary.touch()
+        gateway.stop()
+    assert "Traceback" not in gateway.log
