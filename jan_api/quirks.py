@@ -61,6 +61,8 @@ class Quirks(Struct, frozen=True, kw_only=True):
     forces_tools: bool = True
     # False where the vendor's own tools must not run: Ollama would search the web with the prompt.
     hosted_tools: bool = True
+    # Its vendor is known to search the web for a client that asks in the vendor's own API.
+    has_search: bool = False
 
     # Parameters
     limit_field: Literal["max_tokens", "max_completion_tokens", "max_output_tokens"] = "max_tokens"

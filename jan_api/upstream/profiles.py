@@ -48,6 +48,7 @@ _OPENAI = Quirks(
     cache_key_field="prompt_cache_key",
     carried=("service_tier", "safety_identifier", "user"),
     openai_tokens=True,
+    has_search=True,
 )
 
 PROFILES: dict[Kind, Quirks] = {
@@ -90,7 +91,9 @@ PROFILES: dict[Kind, Quirks] = {
     "lmstudio": replace(_LOCAL, thinking="effort", json_mode=False, ignored=("suffix",)),
     "openai": _OPENAI,
     "azure": _OPENAI,
-    "anthropic": Quirks(is_anthropic=True, free_turns=True, schemas="flat", counts_limit=False),
+    "anthropic": Quirks(
+        is_anthropic=True, has_search=True, free_turns=True, schemas="flat", counts_limit=False
+    ),
     "gemini": Quirks(
         reasoning="drop",
         prefill="none",
@@ -122,7 +125,11 @@ PROFILES: dict[Kind, Quirks] = {
         renamed=(("seed", "random_seed"),),
     ),
     "openrouter": Quirks(
-        basic_responses=True, schemas="plain", renamed=_REPETITION_PENALTY, cache_key_field="session_id"
+        basic_responses=True,
+        has_search=True,
+        schemas="plain",
+        renamed=_REPETITION_PENALTY,
+        cache_key_field="session_id",
     ),
     "groq": Quirks(
         reasoning_field="reasoning",
@@ -134,6 +141,7 @@ PROFILES: dict[Kind, Quirks] = {
     ),
     "xai": Quirks(
         basic_responses=True,
+        has_search=True,
         documents=False,
         schemas="flat",
         counts_limit=False,
