@@ -77,6 +77,42 @@ class ToolResult(Struct):
     source: Json | None = None
 
 
+class Source(Struct):
+    """A page that a web search found."""
+
+    url: str
+    title: str
+
+
+class ServedCall(ToolCall, kw_only=True, omit_defaults=True):
+    """A call to a hosted tool that the gateway serves, as the client is shown it and later sends it back.
+
+    It is a "search"; a call to an "mcp" server's tool; a "question" to the client, whether such a call may
+    run; or the "listing" of a server's tools. In a stream it has its arguments from the start, and the tool
+    loop fills in the rest before its `BlockEnd`.
+    """
+
+    form: Literal["search", "mcp", "question", "listing"] = "search"
+    # The part of the client's id for it that follows the dialect's prefix.
+    item_id: str
+    # As the client knows them.
+    server: str = ""
+    tool: str = ""
+    outcome: str = ""
+    # What the model is given; None until the call has run.
+    output: list[str | Media] | None = None
+    sources: list[Source] = []
+    listed: list[Json] = []
+    # The model said nothing after it, until it had the results.
+    ends_turn: bool = False
+    # The client's answer to a question.
+    is_approved: bool | None = None
+
+    def result(self) -> ToolResult:
+        content: list[Content] = [Text(it) if isinstance(it, str) else it for it in self.output or ()]
+        return ToolResult(self.id, content, is_error=self.outcome != "ok")
+
+
 Block = Content | Reasoning | ToolCall | ToolResult
 
 
@@ -88,10 +124,46 @@ class Message(Struct):
     source: Json | None = None
 
 
+class WebSearch(Struct, frozen=True):
+    """A client's wish for web search. A domain covers its subdomains, and may have a path."""
+
+    max_uses: int | None = None
+    allowed: tuple[str, ...] = ()
+    blocked: tuple[str, ...] = ()
+
+
+class ToolFilter(Struct, frozen=True):
+    """Picks some of a server's tools. None stands for any."""
+
+    names: tuple[str, ...] | None = None
+    read_only: bool | None = None
+
+    def matches(self, name: str, is_read_only: bool) -> bool:
+        return (self.names is None or name in self.names) and self.read_only in (None, is_read_only)
+
+
+class ServerTools(Struct, frozen=True):
+    """A client's wish for the tools of one MCP server."""
+
+    label: str
+    # It also says where a vendor would find that server. The gateway does not even read the address.
+    has_address: bool
+    allowed: ToolFilter
+    always_asked: ToolFilter
+    never_asked: ToolFilter
+
+    def needs_approval(self, name: str, is_read_only: bool) -> bool:
+        """The client's own, which is apart from an operator's."""
+        return self.always_asked.matches(name, is_read_only) or not self.never_asked.matches(
+            name, is_read_only
+        )
+
+
 class Tool(Struct, frozen=True, eq=False):
     """Compared by identity: reuse the same objects and the work done on them is reused too.
 
-    A `hosted` tool names a type that its vendor runs, such as web search, and has no schema.
+    A `hosted` tool names a type that its vendor runs, such as web search, and has no schema. It has a
+    `service` if the gateway knows how to run it instead.
     """
 
     name: str
@@ -101,11 +173,15 @@ class Tool(Struct, frozen=True, eq=False):
     deferred: bool = False
     hosted: str = ""
     source: Json | None = None
+    service: WebSearch | ServerTools | None = None
 
 
 class ToolChoice(Struct, frozen=True):
     mode: Literal["auto", "none", "required", "named"]
     name: str = ""
+    # For a hosted tool that stands for many: the MCP server that is meant, and perhaps one of its tools.
+    server: str = ""
+    tool: str = ""
 
 
 class OutputFormat(Struct):
@@ -153,6 +229,16 @@ class Prompt(Struct):
     source: list[Json] | None = None
     # The client asks for a summary to stand in for the conversation. The last message puts that in words.
     compacts: bool = False
+    # For hosted tools: the most calls to them all, the MCP servers whose tools the client has been shown, and
+    # the calls that it has just approved.
+    max_tool_calls: int | None = None
+    listed_servers: list[str] = []
+    approved: list[ServedCall] = []
+
+    def depends_on(self, hosted: Tool) -> bool:
+        """Whether the client would take a plain answer for that tool's results."""
+        is_chosen = self.tool_choice is not None and self.tool_choice.name == hosted.name
+        return is_chosen or all(tool.hosted == hosted.hosted for tool in self.tools)
 
 
 def count_system(messages: list[Message]) -> int:

@@ -1,5 +1,6 @@
 """Decides whether the tool loop answers a request, and connects it to the client's dialect."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from jan_api.access.keys import ANONYMOUS, Caller
 from jan_api.access.permit import Permit
 from jan_api.call import Call
-from jan_api.conversation import SYSTEM_ROLES, Message, Prompt, Text, Thinking, ToolChoice
+from jan_api.conversation import SYSTEM_ROLES, Message, Prompt, Text, Thinking, Tool, ToolChoice, WebSearch
 from jan_api.engines.inventory import find_jan_folder
 from jan_api.errors import FieldError, GatewayError, TurnsExhausted
 from jan_api.events import Batches, Event, Finish, Flow, Reply
@@ -19,7 +20,9 @@ from jan_api.gateway.tokens import most_tokens
 from jan_api.routing.catalog import no_models
 from jan_api.runtime.state import Runtime
 from jan_api.tools.assistants import Assistant, load_assistant
-from jan_api.tools.loop import demands_call, not_on_offer, read_max_turns, run_loop
+from jan_api.tools.hosted import HostedTools
+from jan_api.tools.loop import MOST_TURNS, OwnTools, demands_call, not_on_offer, read_max_turns, run_loop
+from jan_api.tools.policy import Origin
 from jan_api.tools.runner import Runner
 from jan_api.wire import NULL, read_values, take, take_strings
 
@@ -43,7 +46,15 @@ def may_not_run_tools() -> GatewayError:
 
 
 def runner_for(runtime: Runtime, call: Call, permit: Permit) -> Runner:
-    return Runner(runtime.toolbox, call, lambda origin: permit.caller.may_use_tool(str(origin)))
+    return Runner(runtime.toolbox, call, partial(_may_use, runtime, permit))
+
+
+def _may_use(runtime: Runtime, permit: Permit, origin: Origin, *, searches: bool = False) -> bool:
+    """`searches` says that the request asks for web search, which needs no right to tools."""
+    caller = permit.caller
+    if (searches or caller.local_only) and origin.is_named(runtime.config.tools.web_search):
+        return not caller.local_only
+    return caller.may_use_tool(str(origin))
 
 
 def _has_own_tools(request: ClientRequest) -> bool:
@@ -114,7 +125,10 @@ def _apply_assistant(prompt: Prompt, assistant: Assistant) -> list[str]:
     return dropped + [f"assistant.{key}" for key in assistant.unread]
 
 
-def orchestrate(runtime: Runtime, dispatch: Dispatch, request: ClientRequest, permit: Permit) -> Flow[bytes]:
+def orchestrate(
+    runtime: Runtime, dispatch: Dispatch, request: ClientRequest, permit: Permit, hosted: Sequence[Tool] = ()
+) -> Flow[bytes]:
+    """The gateway serves these `hosted` tools of the request. With none, it offers all its own."""
     call, writer, prompt = dispatch.call, dispatch.writer, request.prompt
     assert prompt
     # A reload may have brought the first key and the first server since this caller was let in.
@@ -123,11 +137,14 @@ def orchestrate(runtime: Runtime, dispatch: Dispatch, request: ClientRequest, pe
             raise not_on_offer()
         prompt.tool_choice = ToolChoice("none")
     dispatch.is_translating = True
-    max_turns = read_max_turns(read_values(request.fields, "max_turns").get("max_turns"))
+    asked = read_values(request.fields, "max_turns").get("max_turns")
+    max_turns = read_max_turns(asked, MOST_TURNS) if hosted else read_max_turns(asked)
     ask = partial(_take_turn, dispatch, request, permit)
-    runner, other_objection = runner_for(runtime, call, permit), permit.objection
-    permit.objection = lambda caller: (other_objection and other_objection(caller)) or runner.objection()
-    batches = run_loop(prompt, ask, runner, max_turns=max_turns, live=request.stream)
+    tools, other_objection = _own_tools(runtime, call, permit, hosted), permit.objection
+    permit.objection = lambda caller: (
+        (other_objection and other_objection(caller)) or tools.runner.objection()
+    )
+    batches = run_loop(prompt, ask, tools, max_turns=max_turns, is_stream=request.stream)
     held: list[Event] = []
     try:
         with closing(batches):
@@ -144,8 +161,19 @@ def orchestrate(runtime: Runtime, dispatch: Dispatch, request: ClientRequest, pe
     return writer.stream(held) if request.stream else write_whole(writer, held)
 
 
+def _own_tools(runtime: Runtime, call: Call, permit: Permit, hosted: Sequence[Tool]) -> OwnTools:
+    if not hosted:
+        return OwnTools(runner_for(runtime, call, permit))
+    may_use = partial(_may_use, runtime, permit)
+    searches = any(isinstance(tool.service, WebSearch) for tool in hosted)
+    runner = Runner(runtime.toolbox, call, partial(may_use, searches=searches))
+    return HostedTools(runner, hosted, runtime.config.tools.web_search or "", may_use)
+
+
 def _take_turn(dispatch: Dispatch, request: ClientRequest, permit: Permit, prompt: Prompt) -> Batches:
-    turn = replace(request, prompt=replace(prompt, source=None), is_turn=True)
+    # The loop itself keeps to this limit, so it is not to be reported as dropped.
+    fields = {name: raw for name, raw in request.fields.items() if name != "max_tool_calls"}
+    turn = replace(request, fields=fields, prompt=replace(prompt, source=None), is_turn=True)
     yield from permit.await_turn(lambda: most_tokens(turn, dispatch.candidates))
     last = yield from dispatch.answer(turn)
     permit.settle()

@@ -239,7 +239,8 @@ def _repair(
     request: ClientRequest, prompt: Prompt, facts: ModelFacts, quirks: Quirks, *, native: bool
 ) -> Repaired:
     """The gateway's own tools, which this client did not ask for, must not keep a model from answering."""
-    goes_without = prompt.tools and not quirks.tools and request.is_turn and request.endpoint.does != "loop"
+    has_asked = request.endpoint.does == "loop" or (request.original and request.original.tools)
+    goes_without = prompt.tools and not quirks.tools and request.is_turn and not has_asked
     offered = replace(prompt, tools=(), tool_choice=None) if goes_without else prompt
     repaired = repair(offered, quirks, native=native, runs_locally=facts.is_local)
     if goes_without:

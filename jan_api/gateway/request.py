@@ -6,6 +6,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from jan_api.conversation import Prompt
+from jan_api.dialects.served import unfold
 from jan_api.errors import FieldError
 from jan_api.forms import Upload
 from jan_api.gateway.endpoints import Endpoint
@@ -74,7 +75,8 @@ def read_request(endpoint: Endpoint, fields: Fields, headers: dict[str, str]) ->
         raise FieldError("model", f"is over {MAX_MODEL_NAME} characters long")
     request = ClientRequest(endpoint, fields, headers, model, stream and endpoint.generates)
     if endpoint.has_conversation:
-        request.original = request.prompt = endpoint.dialect.read_request(fields)
+        request.original = endpoint.dialect.read_request(fields)
+        request.prompt = unfold(request.original)
         return request
     if not (model or endpoint.guesses_model):
         raise missing_model()

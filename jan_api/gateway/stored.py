@@ -88,8 +88,8 @@ class StoredTurn:
         finished = read_finished(last, is_stream=request.stream)
         if request.endpoint.does == "compact":
             items = []
-        elif request.prompt and request.prompt.compacts:
-            items = [Raw(encode(item)) for item in retained_items(request.prompt)]
+        elif request.original and request.original.compacts:
+            items = [Raw(encode(item)) for item in retained_items(request.original)]
         # Copies, or each item would hold on to the whole body that it came in.
         conversation = [bytes(item) for item in items + finished.output]
         self._store.local.keep(self._owner, finished.id, finished.body, conversation, finished.output_ids)

@@ -56,17 +56,19 @@ class Job:
         self._abandoned: Future[None] = Future()
 
     def start(self, key_name: str, cut_off: bool) -> None:
-        name, arguments = self.request.name, _read_arguments(self.request.arguments)
+        if self.outcome:
+            return None
+        name, arguments = self.request.name, read_arguments(self.request.arguments)
         if self.origin is None:
-            return self._refuse("unknown", f"There is no tool named '{name}'")
+            return self.refuse("unknown", f"There is no tool named '{name}'")
         verdict = self._judge(self.origin)
         if verdict == "deny":
-            return self._refuse("denied", f"Tool '{name}' is not allowed")
+            return self.refuse("denied", f"Tool '{name}' is not allowed")
         if cut_off:
-            return self._refuse("invalid", f"Tool call '{name}' was cut off by the token limit, and not run")
+            return self.refuse("invalid", f"Tool call '{name}' was cut off by the token limit, and not run")
         if arguments is None:
             why = "its arguments are not a JSON object"
-            return self._refuse("invalid", f"Tool call '{name}' was not run: {why}")
+            return self.refuse("invalid", f"Tool call '{name}' was not run: {why}")
         self._arguments = arguments
         if verdict == "allow":
             return self._submit()
@@ -85,7 +87,7 @@ class Job:
                 why = (
                     "an operator denied it" if self.verdict == "denied" else "no operator approved it in time"
                 )
-                self._refuse("denied", f"Tool call '{self.request.name}' was not run: {why}")
+                self.refuse("denied", f"Tool call '{self.request.name}' was not run: {why}")
         if self._running and self._running.done():
             running, self._running = self._running, None
             self.outcome, self.reply = ("cancelled", {}) if running.cancelled() else running.result()
@@ -104,9 +106,9 @@ class Job:
             self.seconds = self.seconds or time.monotonic() - self.started_at
 
     def result(self) -> ToolResult:
-        return ToolResult(self.request.id, read_result(self.reply), is_error=self.outcome != "ok")
+        return ToolResult(self.request.id, [*read_result(self.reply)], is_error=self.outcome != "ok")
 
-    def _refuse(self, outcome: str, why: str) -> None:
+    def refuse(self, outcome: str, why: str) -> None:
         self.outcome, self.reply = outcome, _error(why)
 
     def _submit(self) -> None:
@@ -148,7 +150,7 @@ def _error(why: str) -> Json:
     return {"isError": True, "content": [{"type": "text", "text": why}]}
 
 
-def _read_arguments(text: str) -> Json | None:
+def read_arguments(text: str) -> Json | None:
     try:
         # Some models write nothing at all for a tool that takes no arguments.
         arguments = parse_embedded(text.strip() or "{}", Json)

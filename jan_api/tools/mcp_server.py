@@ -9,7 +9,6 @@ from jan_api.tools import mcp_wire
 from jan_api.tools.job import Job
 from jan_api.tools.mcp_wire import Request
 from jan_api.tools.runner import Runner
-from jan_api.tools.session import McpTool
 from jan_api.wire import encode
 
 _SMALLEST_STEP = 1e-6
@@ -19,8 +18,7 @@ def answer(request: Request, runner: Runner) -> Flow[Json]:
     """Yields ticks and notifications, and returns the response."""
     if request.method == "tools/list":
         offer = yield from runner.offer()
-        tools = [tool for tool in offer.tools if isinstance(tool, McpTool)]
-        result: Json = {"tools": [tool.entry | {"name": tool.name} for tool in tools]}
+        result: Json = {"tools": [tool.entry | {"name": tool.name} for _, tool in offer.entries()]}
     elif request.method == "tools/call":
         result = yield from _call_tool(request, runner)
     else:

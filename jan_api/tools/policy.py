@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
-from difflib import SequenceMatcher
+from difflib import SequenceMatcher, get_close_matches
 from fnmatch import fnmatchcase
 from typing import Literal
 
@@ -12,6 +12,8 @@ from msgspec.structs import replace
 
 from jan_api.config.schema import Tools
 from jan_api.conversation import Tool
+from jan_api.tools.search import query_field
+from jan_api.tools.session import McpTool
 
 Verdict = Literal["allow", "ask", "deny"]
 # Each server's tools, or None while they are not known.
@@ -34,6 +36,9 @@ class Origin(Struct, frozen=True):
     def __str__(self) -> str:
         return f"{self.server}/{self.tool}"
 
+    def is_named(self, name: str | None) -> bool:
+        return name is not None and str(self).casefold() == name.casefold()
+
 
 class Offer(Struct, frozen=True):
     """The tools that a model is shown, and the origin behind each name.
@@ -47,6 +52,13 @@ class Offer(Struct, frozen=True):
     def has(self, name: str | None) -> bool:
         """None stands for any tool."""
         return any(name in (None, tool.name) for tool in self.tools)
+
+    def entries(self) -> Iterator[tuple[Origin, McpTool]]:
+        return ((self.origins[tool.name], tool) for tool in self.tools if isinstance(tool, McpTool))
+
+    def find(self, name: str) -> tuple[Origin, McpTool] | None:
+        """`name` is SERVER/TOOL."""
+        return next((entry for entry in self.entries() if entry[0].is_named(name)), None)
 
     def only(self, is_kept: Callable[[Origin], bool]) -> "Offer":
         return Offer(tuple(tool for tool in self.tools if is_kept(self.origins[tool.name])), self.origins)
@@ -99,6 +111,8 @@ class Policy:
         self.problems = [
             self._describe(rule, held) for rule, held in strays.items() if held or self._is_settled(rule)
         ]
+        if settings.web_search and (problem := self._search_problem(settings.web_search)):
+            self.problems.append(f"tools.web_search: {settings.web_search!r} {problem}.")
 
     def judge(self, origin: Origin) -> Verdict:
         """A tool that is not listed now may be again by the time that its call is sent."""
@@ -119,6 +133,20 @@ class Policy:
             return "deny"
         is_held = _restricts(settings.ask, origin) or any(origin in held for held in strays.values())
         return "ask" if is_held else "allow"
+
+    def _search_problem(self, name: str) -> str | None:
+        if found := self.offer.find(name):
+            return (
+                None
+                if query_field(found[1].schema)
+                else "cannot be called with only a query; name another tool"
+            )
+        if any(origin.is_named(name) for origin in self._verdicts):
+            return "is denied by the rules for tools; allow it"
+        if any(name.casefold().startswith(f"{server.casefold()}/") for server in self._unknown):
+            return None
+        nearest = get_close_matches(name, [*map(str, self._verdicts)], n=1, cutoff=0.3)
+        return "is no server's tool" + (f"; the nearest is {nearest[0]!r}" if nearest else "")
 
     def _rules(self) -> Iterator[_Rule]:
         for verdict in ("deny", "ask", "allow"):
@@ -171,14 +199,20 @@ def _make_offer(known: Mapping[Origin, Tool], denied: Container[Origin]) -> Offe
     tools = []
     for origin, tool in permitted.items():
         if owners[origin.tool] > 1:
-            name = f"{re.sub(r'[^A-Za-z0-9_-]', '_', origin.server)}__{origin.tool}"
-            while name in origins:
-                name += "_"
+            name = qualified_name(origin, origins)
             origins[name] = origin
             tool = replace(tool, name=name)
         tools.append(tool)
     others = {origin.tool: origin for origin in known if origin.tool not in owners}
     return Offer(tuple(tools), others | origins)
+
+
+def qualified_name(origin: Origin, taken: Container[str]) -> str:
+    """For a tool whose own name is not enough."""
+    name = f"{re.sub(r'[^A-Za-z0-9_-]', '_', origin.server)}__{origin.tool}"
+    while name in taken:
+        name += "_"
+    return name
 
 
 def _matches(globs: Iterable[str], origin: Origin) -> bool:

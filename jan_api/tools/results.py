@@ -7,7 +7,7 @@ from itertools import groupby
 
 import msgspec
 
-from jan_api.conversation import Content, Json, Media, Text
+from jan_api.conversation import Json, Media, Text
 from jan_api.wire import parse_embedded
 
 MAX_TEXT_CHARS = 40_000
@@ -22,7 +22,7 @@ _IMAGE_SIGNATURES = (
 )
 
 
-def read_result(result: Json) -> list[Content]:
+def read_result(result: Json) -> list[Text | Media]:
     items = result.get("content", [])
     parts = [_read_item(item) for item in items]
     structured = result.get("structuredContent")
@@ -101,7 +101,7 @@ def _within_limits(parts: list[Text | Media]) -> Iterator[Text | Media]:
         yield Text(f"[Output cut: the first {_MAX_FILES} of {files} files]")
 
 
-def _join_texts(parts: list[Text | Media]) -> Iterator[Content]:
+def _join_texts(parts: list[Text | Media]) -> Iterator[Text | Media]:
     for is_text, run in groupby(parts, lambda part: isinstance(part, Text)):
         if not is_text:
             yield from run

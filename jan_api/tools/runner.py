@@ -38,16 +38,22 @@ class Runner:
 
     def offer(self, demanded: str | None = None) -> Generator[None, None, Offer]:
         """Raises a 503 if a server is down, and the offer lacks the demanded tool or has none at all."""
-        if attempts := self._toolbox.first_attempts():
+        offer, missing = yield from self.listing(lambda server: True)
+        # A model that lacks its tools makes an answer up.
+        if missing and not offer.has(demanded):
+            raise servers_down(missing)
+        return offer
+
+    def listing(self, is_needed: Callable[[str], bool]) -> Generator[None, None, tuple[Offer, list[str]]]:
+        """What the key may run, once the needed servers have been tried; and those of them that are down."""
+        if attempts := self._toolbox.first_attempts(is_needed):
             for attempt in attempts:
                 attempt.add_done_callback(lambda _: self._wake.set())
             yield from self._wait(lambda: None if all(attempt.done() for attempt in attempts) else math.inf)
-        offer, missing = self._toolbox.policy().offer.only(self._is_granted), self._toolbox.missing_servers()
+        offer = self._toolbox.policy().offer.only(self._is_granted)
+        missing = list(filter(is_needed, self._toolbox.missing_servers()))
         self.call.withheld += [f"mcp.{name}" for name in missing]
-        # A model that lacks its tools makes an answer up.
-        if missing and not offer.has(demanded):
-            raise _servers_down(missing)
-        return offer
+        return offer, missing
 
     def job(self, request: ToolCall, origin: Origin | None) -> Job:
         return Job(request, origin, self._toolbox, self._judge, self._wake.set)
@@ -106,7 +112,7 @@ def _advance(jobs: list[Job]) -> float | None:
     return min(deadlines, default=None)
 
 
-def _servers_down(names: list[str]) -> GatewayError:
+def servers_down(names: list[str]) -> GatewayError:
     """Why a server is down is for the operator, since that may name commands and paths."""
     listed = ", ".join(f"`{name}`" for name in names)
     subject = f"the MCP server {listed} is" if len(names) == 1 else f"the MCP servers {listed} are"

@@ -45,6 +45,10 @@ class McpTool(Tool, frozen=True, eq=False, kw_only=True):
 
     entry: Json
 
+    @property
+    def is_read_only(self) -> bool:
+        return (self.entry.get("annotations") or {}).get("readOnlyHint") is True
+
 
 class _Deadline:
     """When a wait times out. `extend` starts the timeout again, up to the ceiling."""

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
 
@@ -65,9 +66,9 @@ class Toolbox:
                 self._read_file(self._followed.path)
                 self._update_sessions()
 
-    def first_attempts(self) -> list[Future[None]]:
+    def first_attempts(self, is_needed: Callable[[str], bool] = lambda server: True) -> list[Future[None]]:
         """One future for each server that has not yet either connected or failed to."""
-        return [session.tried for session in self.sessions.values() if not session.tried.done()]
+        return [it.tried for name, it in self.sessions.items() if not it.tried.done() and is_needed(name)]
 
     def wait_for_servers(self) -> None:
         """After this, `status` has a verdict on every server."""

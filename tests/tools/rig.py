@@ -17,9 +17,10 @@ from jan_api.call import Call
 from jan_api.config.schema import ToolServer
 from jan_api.conversation import Message, Prompt, Text, ToolCall
 from jan_api.events import BlockEnd, BlockStart, Delta, Finish, Start, Usage, collect
-from jan_api.tools.loop import run_loop
+from jan_api.tools.loop import OwnTools, run_loop
 from jan_api.tools.runner import Runner
 from tests.support.processes import Service, free_port
+from tests.support.tables import table
 
 SCRIPT = str(Path(__file__).with_name("mcp_server.py"))
 TRANSPORTS = ["stdio", "http", "sse"]
@@ -64,6 +65,17 @@ class McpServer:
             self._service.kill()
 
 
+def search_config(journal, **settings):
+    """A config in which `search_server.py` is the server `web`, and serves web search."""
+    journal.touch()
+    args = [str(Path(__file__).with_name("search_server.py")), str(journal)]
+    return (
+        table("server", api_key="the-key-of-the-operator")
+        + table("tools", **{"web_search": "web/find"} | settings)
+        + table("tools.servers.web", command=sys.executable, args=args)
+    )
+
+
 def with_mcp_client(gateway, work, key=None, **options):
     """What the async function `work` makes of the official SDK's client, connected to /mcp."""
 
@@ -106,7 +118,7 @@ class Run:
         self._turns = list(turns)
         prompt = Prompt("chat", [Message("user", [Text("Go.")])], **fields)
         runner = Runner(toolbox, self.call, lambda origin: True)
-        self.batches = run_loop(prompt, self._ask, runner, max_turns=max_turns, live=live)
+        self.batches = run_loop(prompt, self._ask, OwnTools(runner), max_turns=max_turns, is_stream=live)
 
     def finish(self):
         self.events = list(chain.from_iterable(filter(None, self.batches)))

@@ -22,6 +22,7 @@ from jan_api.conversation import (
     ToolResult,
 )
 from jan_api.dialects import reading
+from jan_api.dialects.messages import search
 from jan_api.dialects.reasoning_token import read_token
 from jan_api.errors import FieldError
 from jan_api.wire import Fields, encode, take, take_choice, take_each, take_object, take_strings
@@ -100,6 +101,8 @@ def _read_assistant_block(block: Json) -> Block:
         return replace(ours, text=text) if ours else Reasoning(text, signature, "anthropic")
     if kind == "redacted_thinking":
         return Reasoning("", take(block, "data", str), "redacted")
+    if kind == "web_search_tool_result" and (served := search.read_result(block)):
+        return served
     return _read_content(block)
 
 
@@ -143,7 +146,8 @@ def _text_of(parent: Json) -> str:
 def _read_tool(tool: Json) -> list[Tool]:
     kind = take(tool, "type", str, "") or "custom"
     if kind != "custom" and "input_schema" not in tool:
-        return [Tool(take(tool, "name", str, kind), "", {}, hosted=kind, source=tool)]
+        name = take(tool, "name", str, kind)
+        return [Tool(name, "", {}, hosted=kind, source=tool, service=search.read_search(kind, tool))]
     return [reading.read_function(tool, "input_schema", tool)]
 
 

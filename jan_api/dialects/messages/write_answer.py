@@ -3,7 +3,8 @@
 from msgspec import Raw
 from msgspec.structs import replace
 
-from jan_api.conversation import Json, Prompt, Reasoning, Text, ToolCall
+from jan_api.conversation import Json, Prompt, Reasoning, ServedCall, Text, ToolCall
+from jan_api.dialects.messages import search
 from jan_api.dialects.messages.shapes import WIRE_REASONS, write_error, write_usage
 from jan_api.dialects.reasoning_token import write_token
 from jan_api.errors import GatewayError
@@ -17,6 +18,7 @@ _DELTAS = {
     Text: ("text_delta", "text"),
     Reasoning: ("thinking_delta", "thinking"),
     ToolCall: ("input_json_delta", "partial_json"),
+    ServedCall: ("input_json_delta", "partial_json"),
 }
 
 
@@ -29,13 +31,16 @@ class MessagesWriter:
         # The open block is one that we opened only to send empty deltas in.
         self._is_filler = False
         self._before = self._after = b""
+        self._searches: list[ServedCall] = []
 
     def reply(self, reply: Reply) -> Json:
         message = self._message(reply.finish.usage) | _write_stop(reply.finish)
-        return message | {
-            "content": [_write_block(block) for block in reply.blocks],
-            **reply.finish.extension,
-        }
+        for block in reply.blocks:
+            message["content"].append(_write_block(block))
+            if isinstance(block, ServedCall):
+                message["content"].append(self._write_search_result(block))
+        message["usage"] |= search.write_usage(self._searches)
+        return message | reply.finish.extension
 
     def stream(self, events: list[Event]) -> bytes:
         frames: list[bytes] = []
@@ -94,9 +99,17 @@ class MessagesWriter:
         empty = _write_block(replace(block, arguments="{}") if isinstance(block, ToolCall) else block)
         if empty["type"] == "thinking":
             empty["signature"] = ""
-        return frames + event_frame(
-            {"type": "content_block_start", "index": self._index, "content_block": empty}
-        )
+        return frames + self._open(empty | {"input": {}} if isinstance(block, ServedCall) else empty)
+
+    def _open(self, block: Json) -> bytes:
+        return event_frame({"type": "content_block_start", "index": self._index, "content_block": block})
+
+    def _close(self) -> bytes:
+        return event_frame({"type": "content_block_stop", "index": self._index})
+
+    def _write_search_result(self, call: ServedCall) -> Json:
+        self._searches.append(call)
+        return search.write_result(call)
 
     def _delta(self, delta: Json) -> bytes:
         return event_frame({"type": "content_block_delta", "index": self._index, "delta": delta})
@@ -108,10 +121,15 @@ class MessagesWriter:
         frames = b""
         if isinstance(block, Reasoning) and not _is_redacted(block):
             frames = self._delta({"type": "signature_delta", "signature": _signature(reasoning or block)})
-        return frames + event_frame({"type": "content_block_stop", "index": self._index})
+        frames += self._close()
+        if isinstance(block, ServedCall):
+            self._index += 1
+            frames += self._open(self._write_search_result(block)) + self._close()
+        return frames
 
     def _finish(self, finish: Finish) -> bytes:
-        delta = {"type": "message_delta", "delta": _write_stop(finish), "usage": write_usage(finish.usage)}
+        usage = write_usage(finish.usage) | search.write_usage(self._searches)
+        delta = {"type": "message_delta", "delta": _write_stop(finish), "usage": usage}
         return (
             self._end_block(None)
             + event_frame(delta | finish.extension)
@@ -140,6 +158,8 @@ def _signature(block: Reasoning) -> str:
 def _write_block(block: Output) -> Json:
     if isinstance(block, Text):
         return {"type": "text", "text": block.text, "citations": None}
+    if isinstance(block, ServedCall):
+        return search.write_use(block)
     if isinstance(block, ToolCall):
         # An empty object in place of broken arguments would let the tool run with its defaults.
         value = Raw(block.arguments) if is_json_object(block.arguments) else {"INVALID_JSON": block.arguments}

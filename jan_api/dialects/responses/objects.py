@@ -2,8 +2,9 @@
 
 import time
 
-from jan_api.conversation import Json, Reasoning, Text, Tool
+from jan_api.conversation import Json, Reasoning, ServedCall, Text, Tool
 from jan_api.dialects.reasoning_token import write_token
+from jan_api.dialects.responses.hosted import write_served
 from jan_api.dialects.responses.reasoning import summary_part
 from jan_api.dialects.responses.tools import write_call
 from jan_api.errors import ContextOverflow, GatewayError
@@ -136,6 +137,8 @@ def write_item(block: Output, tools: dict[str, Tool], status: str) -> Json:
             "summary": [] if is_open else [summary_part(block.text)],
         }
         return item if is_open else item | {"encrypted_content": write_token(block)}
+    if isinstance(block, ServedCall):
+        return write_served(block, is_open=is_open)
     item = write_call(block, tools.get(block.name))
     # This one item has no status for a call that was cut off.
     is_unfinished = item["type"] == "apply_patch_call" and status == "incomplete"

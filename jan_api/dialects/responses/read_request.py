@@ -9,6 +9,7 @@ from msgspec import Raw
 from jan_api.conversation import Json, Message, OutputFormat, Prompt, Text, Thinking, Tool, ToolChoice
 from jan_api.dialects import reading
 from jan_api.dialects.responses.compaction import ask_for_summary
+from jan_api.dialects.responses.hosted import ServedItems
 from jan_api.dialects.responses.read_items import read_item
 from jan_api.dialects.responses.tools import name_of, read_tool
 from jan_api.errors import FieldError
@@ -20,7 +21,6 @@ _RESPONSES_ONLY = ("conversation", "prompt", "top_logprobs")
 _MOST_TOOL_LOOKUPS = 1_000_000
 _ECHOED_TYPES = {
     "metadata": dict,
-    "max_tool_calls": int,
     "safety_identifier": str,
     "prompt_cache_key": str,
     "store": bool,
@@ -38,6 +38,7 @@ def read_request(fields: Fields) -> Prompt:
         [],
         parallel_tools=take(body, "parallel_tool_calls", bool, None),
         max_tokens=reading.read_limit(body, "max_output_tokens"),
+        max_tool_calls=take(body, "max_tool_calls", int, None),
         sampling=reading.read_sampling(body),
         untranslatable=[name for name in _RESPONSES_ONLY if body.get(name)],
     )
@@ -126,11 +127,12 @@ def _read_input(body: Json, prompt: Prompt, tools: ToolSet) -> None:
         items = []
     elif type(items) is not list:
         raise FieldError("input", "is required, and must be a string or an array of items")
+    served = ServedItems(messages)
 
     def read(item: Json) -> None:
         kind = take(item, "type", str, "message")
         _apply(kind, item, prompt, tools)
-        if message := read_item(kind, item):
+        if not served.take(kind, item) and (message := read_item(kind, item)):
             if message.role in ("assistant", "tool") and messages and messages[-1].role == message.role:
                 messages[-1].blocks += message.blocks
             else:
@@ -149,6 +151,8 @@ def _apply(kind: str, item: Json, prompt: Prompt, tools: ToolSet) -> None:
         tools.add(reading.read_tools({"tools": Raw(encode(take(item, "tools", list)))}, read_tool))
     elif kind == "tool_search_output":
         take_each(item, "tools", lambda tool: tools.add(read_tool(tool)), ())
+    elif kind == "mcp_list_tools":
+        prompt.listed_servers.append(take(item, "server_label", str, ""))
     elif kind == "configuration_update":
         _read_settings(item, prompt)
         take_object(item, "tools", tools.update, None)
@@ -161,7 +165,13 @@ def _read_tool_choice(choice: Json, prompt: Prompt) -> None:
         prompt.tool_choice = take_choice(choice, "mode", reading.OPENAI_CHOICES, ToolChoice("auto"))
         return
     name = name_of(choice)
-    if choice["type"] in ("function", "custom") or any(tool.name == name for tool in prompt.tools):
+    if choice["type"].startswith("web_search"):
+        # The SDK's choice names an older version of the tool than its own tool does.
+        name = next((tool.name for tool in prompt.tools if tool.hosted.startswith("web_search")), name)
+    if name == "mcp" and choice.get("server_label"):
+        server, tool = take(choice, "server_label", str), take(choice, "name", str, "")
+        prompt.tool_choice = ToolChoice("named", name, server, tool)
+    elif choice["type"] in ("function", "custom") or any(tool.name == name for tool in prompt.tools):
         prompt.tool_choice = ToolChoice("named", name)
     else:
         prompt.untranslatable.append("tool_choice")

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from jan_api.conversation import Json, Tool, ToolCall
 from jan_api.dialects.reading import read_function
+from jan_api.dialects.responses.hosted import read_service
 from jan_api.errors import FieldError
 from jan_api.wire import encode, new_id, parse_embedded, take, take_each
 
@@ -92,7 +93,7 @@ def read_tool(tool: Json, namespace: str = "") -> list[Tool]:
             inner for group in take_each(tool, "tools", lambda it: read_tool(it, name)) for inner in group
         ]
     if not _is_run_by_client(kind, tool):
-        return [Tool(kind, "", {}, hosted=kind, source=tool)]
+        return [Tool(kind, "", {}, hosted=kind, source=tool, service=read_service(kind, tool))]
     if built_in := BUILT_IN.get(kind):
         tool = {"description": built_in.description, "parameters": built_in.schema} | tool | {"name": kind}
     read = read_function(tool, "parameters", {"type": kind, "name": tool.get("name"), "namespace": namespace})

@@ -2,8 +2,9 @@
 
 from functools import cached_property
 
-from jan_api.conversation import Json, Prompt, Reasoning, Text, ToolCall
+from jan_api.conversation import Json, Prompt, Reasoning, ServedCall, Text, ToolCall
 from jan_api.dialects.responses.compaction import write_compaction
+from jan_api.dialects.responses.hosted import PROGRESS, write_citations, write_token_items
 from jan_api.dialects.responses.objects import (
     failure_code,
     is_incomplete,
@@ -26,6 +27,7 @@ _DELTAS: dict[str, tuple[str, Json]] = {
     "message": ("output_text", {"content_index": 0, "logprobs": []}),
     "reasoning": ("reasoning_summary_text", {"summary_index": 0}),
     "function_call": ("function_call_arguments", {}),
+    "mcp_call": ("mcp_call_arguments", {}),
 }
 
 
@@ -52,6 +54,8 @@ class ResponsesWriter:
         # A delta's frame up to its text; empty for an item that does not stream.
         self._before = b""
         self._is_relaying = False
+        # Of the pages that searches have found, by their URLs.
+        self._titles: dict[str, str] = {}
 
     @cached_property
     def _response(self) -> Json:
@@ -59,7 +63,7 @@ class ResponsesWriter:
 
     def reply(self, reply: Reply) -> Json:
         cut = reply.blocks[-1] if reply.blocks and is_incomplete(reply.finish) else None
-        output = [self._write_item(block, is_cut=block is cut) for block in reply.blocks]
+        output = [item for block in reply.blocks for item in self._write_items(block, is_cut=block is cut)]
         return self._response | write_ending(reply.finish, output)
 
     def stream(self, events: list[Event]) -> bytes:
@@ -76,6 +80,8 @@ class ResponsesWriter:
                 frames += (self._end_item(), self._start_item(event.block))
             elif isinstance(event, BlockEnd):
                 self._ended = complete(self._block, "".join(self._pieces), event)
+                if isinstance(self._ended, ServedCall):
+                    frames.append(self._end_item())
             elif isinstance(event, Start):
                 frames.append(self.keep_alive(0))
             else:
@@ -130,14 +136,19 @@ class ResponsesWriter:
     def _item_event(self, name: str, /, **fields: object) -> bytes:
         return self._event(name, item_id=self._item["id"], output_index=len(self._output), **fields)
 
-    def _write_item(self, block: Output, *, is_cut: bool) -> Json:
+    def _write_items(self, block: Output, *, is_cut: bool) -> list[Json]:
         is_cut |= isinstance(block, ToolCall) and not is_json_object(block.arguments)
         status = "incomplete" if is_cut else "completed"
         item = write_item(block, self._tools, status)
         # Engines put it here. A client that asks for a summary is spared a second copy.
         if isinstance(block, Reasoning) and block.text and not self._response["reasoning"]["summary"]:
             item |= {"content": [{"type": "reasoning_text", "text": block.text}], "status": status}
-        return item
+        elif isinstance(block, Text) and self._titles:
+            item["content"][0]["annotations"] = write_citations(block.text, self._titles)
+        elif isinstance(block, ServedCall):
+            self._titles |= {source.url: source.title for source in block.sources}
+            return [item, *write_token_items(block)]
+        return [item]
 
     def _start_item(self, block: Output) -> bytes:
         self._block, self._pieces, self._before = block, [], b""
@@ -147,6 +158,8 @@ class ResponsesWriter:
             frames += self._item_event("content_part.added", content_index=0, part=text_part(""))
         elif item["type"] == "reasoning":
             frames += self._item_event("reasoning_summary_part.added", summary_index=0, part=summary_part(""))
+        for stage in PROGRESS.get(item["type"], ()):
+            frames += self._item_event(f"{item['type']}.{stage}")
         if item["type"] in _DELTAS:
             name, fields = _DELTAS[item["type"]]
             place = {"item_id": item["id"], "output_index": len(self._output)}
@@ -158,16 +171,26 @@ class ResponsesWriter:
         block, self._ended = self._ended, None
         if block is None:
             return b""
-        item = self._write_item(block, is_cut=is_cut) | {"id": self._item["id"]}
-        frames = self._end_content(item)
-        frames += self._event("output_item.done", output_index=len(self._output), item=item)
-        self._output.append(item)
+        item, *others = self._write_items(block, is_cut=is_cut)
+        item["id"] = self._item["id"]
+        frames = self._end_content(item) + self._done(item)
+        for other in others:
+            frames += self._event("output_item.added", output_index=len(self._output), item=other)
+            frames += self._done(other)
         return frames
+
+    def _done(self, item: Json) -> bytes:
+        self._output.append(item)
+        return self._event("output_item.done", output_index=len(self._output) - 1, item=item)
 
     def _end_content(self, item: Json) -> bytes:
         if item["type"] == "message":
-            part = item["content"][0]
-            frames = self._item_event("output_text.done", content_index=0, text=part["text"], logprobs=[])
+            part, frames = item["content"][0], b""
+            for at, citation in enumerate(part["annotations"]):
+                frames += self._item_event(
+                    "output_text.annotation.added", content_index=0, annotation_index=at, annotation=citation
+                )
+            frames += self._item_event("output_text.done", content_index=0, text=part["text"], logprobs=[])
             return frames + self._item_event("content_part.done", content_index=0, part=part)
         if item["type"] == "reasoning":
             part = item["summary"][0]
@@ -180,7 +203,10 @@ class ResponsesWriter:
         if item["type"] == "custom_tool_call":
             frames = self._item_event("custom_tool_call_input.delta", delta=item["input"])
             return frames + self._item_event("custom_tool_call_input.done", input=item["input"])
-        return b""
+        if item["type"] == "mcp_call":
+            frames = self._item_event("mcp_call_arguments.done", arguments=item["arguments"])
+            return frames + self._item_event(f"mcp_call.{item['status']}")
+        return self._item_event(f"{item['type']}.completed") if item["type"] in PROGRESS else b""
 
     def _finish(self, finish: Finish) -> bytes:
         response = self._response | write_ending(finish, self._output)
@@ -203,6 +229,6 @@ class CompactionWriter(ResponsesWriter):
         self._held += events
         if not (events and isinstance(finish := events[-1], Finish)):
             return b"" if self._sequence else self.keep_alive(0)
-        self._output = [item := write_compaction(collect(self._held))]
+        item = write_compaction(collect(self._held))
         frames = self._created() + self._event("output_item.added", output_index=0, item=item)
-        return frames + self._event("output_item.done", output_index=0, item=item) + self._finish(finish)
+        return frames + self._done(item) + self._finish(finish)
