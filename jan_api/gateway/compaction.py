@@ -17,7 +17,7 @@ from jan_api.wire import encode
 
 def compact(dispatch: Dispatch, request: ClientRequest) -> Flow[bytes]:
     """The request's input ends in a `compaction_trigger`, which its prompt has as a call for a summary."""
-    assert request.prompt
+    assert request.prompt and request.original
     if relayed := _for_own_route(request, dispatch.candidates):
         try:
             compacted: bytes = yield from dispatch.answer(relayed)
@@ -28,7 +28,7 @@ def compact(dispatch: Dispatch, request: ClientRequest) -> Flow[bytes]:
             if any(attempt.cooled for attempt in dispatch.call.attempts):
                 raise
     response = yield from dispatch.answer(replace(request, prompt=replace(request.prompt, source=None)))
-    return write_compacted(request.prompt, response)
+    return write_compacted(request.original, response)
 
 
 def _for_own_route(request: ClientRequest, candidates: Candidates) -> ClientRequest | None:

@@ -6,7 +6,17 @@ import re
 from msgspec.structs import replace
 
 from jan_api.cache import cached
-from jan_api.conversation import Message, Prompt, Tool, ToolCall, ToolChoice, ToolReference, ToolResult
+from jan_api.conversation import (
+    Message,
+    Prompt,
+    ServerTools,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    ToolReference,
+    ToolResult,
+    WebSearch,
+)
 from jan_api.errors import FieldError, UpstreamError
 from jan_api.quirks import Quirks, SchemaStyle
 from jan_api.repairs.schemas import repair_schema
@@ -14,6 +24,10 @@ from jan_api.repairs.schemas import repair_schema
 _MAX_NAME = 64
 _GOOD_NAME = re.compile(rf"[A-Za-z0-9_-]{{1,{_MAX_NAME}}}")
 _TOOL_SEARCH = re.compile(r"tools?[_-]?search|search[_-]?tools?", re.IGNORECASE)
+_WAYS_OUT: dict[type, str] = {
+    WebSearch: 'Set `tools.web_search = "SERVER/TOOL"` in the config to search with an MCP server',
+    ServerTools: "Name one of the gateway's servers in `server_label`, as it connects to no `server_url`",
+}
 
 
 def fit_name(name: str) -> str:
@@ -31,7 +45,7 @@ def fit_tools(prompt: Prompt, quirks: Quirks, *, native: bool) -> tuple[Prompt, 
     if left_out:
         tools = tuple(tool for tool in tools if not tool.hosted)
         if not tools or (choice and any(it.hosted and it.name == choice.name for it in prompt.tools)):
-            raise _hosted_only(left_out[0])
+            raise _hosted_only(next(tool for tool in prompt.tools if tool.hosted))
     keeps_deferred = native and quirks.is_anthropic
     if not keeps_deferred and any(tool.deferred for tool in tools):
         tools = _load_deferred(tools, prompt)
@@ -55,10 +69,11 @@ def fit_tools(prompt: Prompt, quirks: Quirks, *, native: bool) -> tuple[Prompt, 
     return replace(prompt, tools=tools, tool_choice=choice), names, left_out
 
 
-def _hosted_only(kind: str) -> UpstreamError:
+def _hosted_only(tool: Tool) -> UpstreamError:
     """Claude Code would present a plain answer as the results of its search."""
     problem = "is run by its vendor, and this model has no such tool"
-    message = f"`tools`: `{kind[:80]}` {problem}. Offer a function tool instead, or use that vendor's model."
+    way_out = _WAYS_OUT.get(type(tool.service), "Offer a function tool instead")
+    message = f"`tools`: `{tool.hosted[:80]}` {problem}. {way_out}, or use that vendor's model."
     return UpstreamError("unfit", message, status=400, reason=f"a hosted tool {problem}")
 
 

@@ -14,6 +14,7 @@ from jan_api.gateway.compaction import compact
 from jan_api.gateway.delivery import Delivery
 from jan_api.gateway.dispatch import Dispatch
 from jan_api.gateway.endpoints import DIALECTS, ENDPOINTS, Endpoint
+from jan_api.gateway.hosted import tools_to_serve
 from jan_api.gateway.orchestration import orchestrate, prepare, runs_tools
 from jan_api.gateway.request import ClientRequest, hosted_tools_of, missing_model, read_request
 from jan_api.gateway.stored import StoredTurn, owner_of
@@ -120,10 +121,11 @@ def _start(context: RequestContext, request: ClientRequest, permit: Permit) -> t
     dispatch = Dispatch(runtime, call, request, candidates, permit)
     if request.endpoint.does == "count":
         return dispatch, dispatch.count_tokens(request)
+    hosted = [] if uses_tools else tools_to_serve(runtime, call, permit.caller, request, candidates)
     context.resources.callback(permit.close)
     permit.admit(lambda: most_tokens(request, candidates))
-    if uses_tools:
-        return dispatch, orchestrate(runtime, dispatch, request, permit)
+    if uses_tools or hosted:
+        return dispatch, orchestrate(runtime, dispatch, request, permit, hosted)
     if request.endpoint.does == "compact":
         return dispatch, compact(dispatch, request)
     if request.endpoint.batch_field:

@@ -3,6 +3,7 @@
 from flask import Blueprint, Response
 
 from jan_api.conversation import Json
+from jan_api.gateway.hosted import apis_with_search
 from jan_api.gateway.request import MAX_MODEL_NAME
 from jan_api.routing.facts import ListedModel
 from jan_api.web.context import RequestContext, current_context
@@ -30,9 +31,9 @@ def get_model(name: str) -> Response:
     catalog.wait_for_lists()
     route = catalog.resolve(name, context.caller)
     largest = max((target.facts.context_window or 0 for target in route.targets), default=0)
-    return json_response(
-        _write(ListedModel.of(name, route), context) | {"largest_context_window": largest or None}
-    )
+    searches_in = apis_with_search(context.runtime, context.caller, route)
+    more = {"largest_context_window": largest or None, "web_search": searches_in}
+    return json_response(_write(ListedModel.of(name, route), context) | more)
 
 
 @blueprint.get("/key")
