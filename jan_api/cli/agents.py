@@ -22,6 +22,8 @@ class Connection:
     tiers: Mapping[str, str]
     context_window: int | None
     max_output_tokens: int | None
+    # The APIs in which a request for web search would be served.
+    searches_in: tuple[str, ...]
 
     @property
     def output_tokens(self) -> int | None:
@@ -70,7 +72,9 @@ def _configure_claude(connection: Connection) -> Settings:
         defaults["CLAUDE_CODE_DISABLE_1M_CONTEXT"] = "1"
     if connection.output_tokens:
         defaults["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = str(connection.output_tokens)
-    return Settings(env=env, defaults=defaults)
+    # With a space, this option would also take the user's prompt for a tool's name.
+    args = [] if "messages" in connection.searches_in else ["--disallowedTools=WebSearch"]
+    return Settings(args, env, defaults)
 
 
 def _configure_codex(connection: Connection) -> Settings:
@@ -84,8 +88,7 @@ def _configure_codex(connection: Connection) -> Settings:
         f"{provider}.wire_api": "responses",
         f"{provider}.stream_idle_timeout_ms": _TIMEOUT_MS,
         "model_context_window": connection.context_window,
-        # Only OpenAI's own servers run this tool.
-        "web_search": "disabled",
+        "web_search": None if "responses" in connection.searches_in else "disabled",
     }
     # A JSON string or number is also a TOML one.
     pairs = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items() if value]

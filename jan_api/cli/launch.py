@@ -85,7 +85,8 @@ def _connect(
         )
     chosen = {tier: tiers[tier] or model for tier in ("opus", "sonnet", "haiku")}
     prefix = gateway.config.server.prefix
-    return Connection(gateway.url, prefix, model, chosen, window, entry["max_output_tokens"])
+    searches_in = tuple(entry.get("web_search", ()))
+    return Connection(gateway.url, prefix, model, chosen, window, entry["max_output_tokens"], searches_in)
 
 
 def _first_model(gateway: RunningGateway, key: str) -> str:

@@ -69,7 +69,7 @@ def key_of(given):
 def test_claude_gets_the_url_tiers_and_window(gateway, launch):
     given = launch("claude", "--model", "quick", "--opus", "big", "--", "--print", "--model=x")
 
-    assert given["args"] == ["--print", "--model=x"]
+    assert given["args"] == ["--disallowedTools=WebSearch", "--print", "--model=x"]
     assert (
         given["env"].items()
         >= {
