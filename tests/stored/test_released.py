@@ -20,6 +20,7 @@ from jan_api.access.key_file import KeyFile, OldSecret, StoredKey
 from jan_api.access.keys import Keyring
 from jan_api.cli.main import main
 from jan_api.config.source import ConfigSource
+from jan_api.money import to_nanos
 from jan_api.telemetry import usage_log
 from jan_api.telemetry.recorder import Recorder
 from jan_api.telemetry.usage_log import DAY, Spender, usage_path
@@ -75,7 +76,9 @@ def test_every_key_keeps_its_secret_and_rights_when_the_file_is_written_again(fo
     before = callers()
     for key in expected["keys"]:
         caller = json.loads(msgspec.json.encode(before[key["name"]]))
-        shared = key.keys() - {"created", "expires"}
+        shared = key.keys() - {"created", "expires", "overlap_until", "budget", "tools"}
+        assert caller["budget"] == (key.get("budget") and to_nanos(key["budget"]))
+        assert caller["tools"] == bool(key["tools"] or key.get("tool_globs"))
         assert {name: caller[name] for name in shared} == {name: key[name] for name in shared}
     run(folder, "keys", "add", "new", "--local-only")
     listed = json.loads(run(folder, "keys", "list", "--json"))[:-1]
@@ -107,6 +110,8 @@ def test_every_call_and_total_is_still_there(folder, expected, then, has_served)
     if has_served:
         store(folder, [])
     assert known_to(expected["calls"], stored(folder)) == expected["calls"]
+    attempts = expected.get("attempts", [])
+    assert known_to(attempts, stored(folder, "attempts")) == attempts
     for report in expected["usage"]:
         printed = run(folder, "usage", "--since", report["since"], "--by", report["by"], "--json")
         assert known_to(report, json.loads(printed)) == report
@@ -129,6 +134,12 @@ def test_a_log_that_is_only_read_is_left_as_it_is_and_shows_its_calls(folder, ex
     released = usage_path(folder).read_bytes()
     with contextlib.closing(usage_log.open_for_reading(usage_path(folder), timeout=1)) as db:
         calls = msgspec.to_builtins(usage_log.latest(db, 999))[::-1]
+    for call, stored_call in zip(calls, expected["calls"], strict=True):
+        attempts = [it for it in expected.get("attempts", []) if it["id"] == call["id"]]
+        assert [(it["member"], it["failure"], it["output_tokens"]) for it in call.pop("attempt_list")] == [
+            (it["member"], it["failure"], it["output_tokens"]) for it in attempts
+        ]
+        stored_call.pop("attempt_list", None)
     assert known_to(expected["calls"], calls) == expected["calls"]
     assert usage_path(folder).read_bytes() == released
 
