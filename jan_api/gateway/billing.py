@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from jan_api.access.permit import Permit
+from jan_api.access.permit import Permit, names_other_models
 from jan_api.access.quota import AllReserved, Quota, key_budget, provider_budget
 from jan_api.call import Attempt
 from jan_api.errors import GatewayError
@@ -42,7 +42,10 @@ class Bill:
     def hold(self) -> Iterator[None]:
         """Raises PassedOver, or sets aside the most that the attempt may cost, until `pay`."""
         request, target = self._request, self._target
-        if self._is_free or not (budgets := self._budgets()):
+        if self._price is FREE or not (budgets := self._budgets()):
+            return
+        # A provider may fall back from a free model on a paid one that the request names.
+        if self._is_free and (target.facts.is_local or not names_other_models(request.fields)):
             return
         if self._price is None or self._needs_count:
             raise PassedOver(self._cannot_count(budgets[0]))

@@ -11,14 +11,15 @@ _NAMES = (f"key-{number}" for number in itertools.count())
 
 
 def config(cloud, box, server="", **provider):
-    """`paid` and `claude` have PRICE, `unpriced` is hosted too, and `free` is local."""
+    """`paid` and `claude` have PRICE, `unpriced` and `gratis` are hosted too, and `free` is local."""
     return "".join(
         [
             KEYED + server,
-            cloud.provider("cloud", dialect="openai", models=["paid", "unpriced"], **provider),
+            cloud.provider("cloud", dialect="openai", models=["paid", "unpriced", "gratis"], **provider),
             cloud.provider("anthropic", dialect="anthropic", models=["claude"]),
             box.provider("box", dialect="openai", models=["free"], hosted=False),
             table("models.paid", price=PRICE),
+            table("models.gratis", price={"input": 0, "output": 0}),
             table("models.claude", price=PRICE),
             table("groups.paid-first", members=["paid", "free"]),
             table("groups.free-first", members=["free", "paid"]),

@@ -69,6 +69,13 @@ def test_past_its_budget_a_key_gets_insufficient_quota_and_free_models_still_ser
     )
 
 
+def test_a_free_hosted_model_still_serves_unless_the_request_names_a_fallback(stage):
+    gateway = stage[0]
+    key = new_key(gateway, "--budget", "0")
+    assert gateway.chat("gratis", key=key).ok
+    assert gateway.chat("gratis", key=key, models=["paid"]).status_code == 429
+
+
 def test_a_trace_says_why_a_member_was_passed_over(stage):
     gateway = stage[0]
     reply = gateway.chat("group/paid-first", key=new_key(gateway, "--budget", "0"))
