@@ -53,7 +53,7 @@ def with_usage(answer, **usage):
 def metric(gateway, name, key):
     families = text_string_to_metric_families(gateway.get("/metrics").text)
     samples = [it for family in families for it in family.samples if it.name == name]
-    return sum(it.value for it in samples if it.labels["key"] == key)
+    return sum(it.value for it in samples if key in it.labels.values())
 
 
 def test_a_known_mix_gives_the_sum_worked_out_by_hand_everywhere(stage):
@@ -103,6 +103,7 @@ def test_a_known_mix_gives_the_sum_worked_out_by_hand_everywhere(stage):
     by_key = json.loads(gateway.cli("usage", "--json").stdout)["rows"]
     assert [it["cost_usd"] for it in by_key if it["key"] == "team"] == [total]
     assert metric(gateway, "jan_api_cost_usd_total", "team") == pytest.approx(total, abs=1e-12)
+    assert metric(gateway, "jan_api_budget_spent_usd", "team") == total
     assert (budget_of(gateway, key)["spent_usd"], budget_of(gateway, key)["left_usd"]) == (total, 0.97216)
 
 
