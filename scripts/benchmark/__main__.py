@@ -30,6 +30,7 @@ _PARTS = ("peers", "team", "routes", "features", "scale", "endurance")
 class Options:
     alone: bool
     against: Path | None
+    peers: tuple[str, ...]
     workloads: tuple[str, ...]
     seconds: float
     shapes: list[Shape]
@@ -44,7 +45,7 @@ async def _run_part(part: str, rig: Rig, options: Options) -> bool:
         workloads = [WORKLOADS[name] for name in options.workloads or WORKLOADS]
         if options.against:
             return await peers.run_against(rig, workloads, options.seconds, options.against)
-        return await peers.run(rig, workloads, options.seconds, options.alone)
+        return await peers.run(rig, workloads, options.seconds, _peers_for([part], options))
     if part == "team":
         return await comparison.run(rig, options.shapes, options.strategies, options.alone, options.against)
     if part == "features":
@@ -76,9 +77,8 @@ async def _run(parts: list[str], options: Options, cores: machine.Cores) -> bool
 def _peers_for(parts: list[str], options: Options) -> list[str]:
     if options.alone or options.against:
         return []
-    if "peers" in parts:
-        return list(install.VERSIONS)
-    return ["LiteLLM"] if "team" in parts else []
+    wanted = {"peers": options.peers, "team": ["LiteLLM"]}
+    return list(dict.fromkeys(name for part in parts for name in wanted.get(part, ())))
 
 
 def _print_setup(others: list[str], cores: machine.Cores) -> None:
@@ -103,6 +103,14 @@ def _print_setup(others: list[str], cores: machine.Cores) -> None:
     "--against",
     type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
     help="peers, team: compare only with this other install's `jan-api` command, such as the last release's.",
+)
+@click.option(
+    "--peer",
+    "peers",
+    multiple=True,
+    default=list(install.VERSIONS),
+    type=click.Choice(list(install.VERSIONS), case_sensitive=False),
+    help="peers: only this one.",
 )
 @click.option(
     "-w",

@@ -15,7 +15,7 @@ from .rig import OTHER, OURS, Contender, Rig
 from .workloads import PACED_STREAMS, Workload
 
 # Many short turns, because the speed of a shared machine changes within seconds.
-_ROUNDS = 16
+_ROUNDS = 32
 _CLIENTS = 16
 # Requests. Node's compiler takes over 4,000 to settle, and by then it has halved Portkey's cost.
 _FIRST_WARM_UP = 6000
@@ -44,15 +44,15 @@ class Result:
 Results = dict[Workload, dict[str, Result]]
 
 
-async def run(rig: Rig, workloads: Sequence[Workload], seconds: float, alone: bool) -> bool:
+async def run(rig: Rig, workloads: Sequence[Workload], seconds: float, others: Sequence[str]) -> bool:
     # The first start compiles and caches files, which a user pays for only once.
     contenders = []
-    for name in [OURS] if alone else [OURS, *PEERS]:
+    for name in [OURS, *others]:
         start = rig.start_ours if name == OURS else functools.partial(rig.start_peer, name, PEERS[name])
         (await start()).stop()
         contenders.append(await start())
     progress(f"jan-api's worker is process {contenders[0].meter.processes()[-1].pid}")
-    for contender in [] if alone else contenders:
+    for contender in contenders if others else []:
         progress(f"Warming up {contender.name}")
         hello = Workload("", contender.dialects[0])
         await _warm_up(contender, functools.partial(hello.request, Author()), _FIRST_WARM_UP, cpu_seconds=15)
@@ -111,9 +111,10 @@ async def _compare(
         else:
             await _warm_up(contender, make, _WORKLOAD_WARM_UP, cpu_seconds=min(seconds, 4))
     async with load.charging([contender.meter for contender in contenders]) as spent:
-        for _ in range(rounds):
-            await turn(rig.upstream, length if workload.pace else 0.1, direct)
-            for contender in contenders:
+        for number in range(rounds):
+            await turn(rig.upstream, length if workload.pace else 0.05, direct)
+            # Whoever goes first finds its core asleep.
+            for contender in reversed(contenders) if number % 2 else contenders:
                 await turn(contender, length, results[contender.name].sample)
     for contender, cpu_seconds in zip(contenders, spent, strict=True):
         result = results[contender.name]
