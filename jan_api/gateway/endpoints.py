@@ -179,6 +179,7 @@ ENDPOINTS = {
             "/infill",
             summary="Fill a gap in code",
             example={"input_prefix": "def add(", "input_suffix": "return a + b", "n_predict": 16},
+            required={"input_prefix": _TEXTS, "input_suffix": _TEXTS},
         ),
         _llama("/completion", summary="Continue a text", example={"prompt": "Once", "n_predict": 16}),
         _tokenizer("/tokenize", summary="Turn a text into tokens", example={"content": "Hello"}),

@@ -20,6 +20,7 @@ from tests.support.waiting import wait_until
 SOUND = b"RIFF" + bytes(range(256)) * 400 + b"\r\n--\r\n\r\ndata: \n\n" + random.Random(1).randbytes(300_000)
 WAV = {"Content-Type": "audio/wav"}
 SPEECH = {"model": "voice", "input": "Hello", "voice": "alloy"}
+GAP = {"input_prefix": "def add(", "input_suffix": ""}
 
 
 class World:
@@ -181,16 +182,36 @@ def test_what_is_no_answer_is_not_passed_on_as_sound(world, reply):
 def test_an_error_among_events_ends_the_stream(world):
     seen = threading.Event()
     world.llama.queue(sse([{"content": "a"}, seen, {"error": {"message": "Out of memory.", "code": 500}}]))
-    with world.gateway.post("/infill", {"input_prefix": "", "stream": True}, stream=True) as response:
+    with world.gateway.post("/infill", GAP | {"stream": True}, stream=True) as response:
         seen.set()
         first, failure = read_events(response.content)[:2]
     assert first == {"content": "a"}
     assert "error" in failure
 
 
+def test_half_a_gap_is_the_clients_fault_and_not_the_servers(world):
+    refused = world.gateway.post("/infill", {"input_prefix": ""})
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "input_suffix")
+
+
+@pytest.mark.parametrize("end", [{"stop": True, "stop_type": "limit"}, {"error": {"message": "No."}}, CUT])
+def test_a_suffix_goes_to_infill_and_only_a_whole_answer_comes_back(world, end):
+    world.llama.on("/infill", sse([{"content": "a, b"}, end]))
+    reply = world.gateway.post("/completions", {"model": "coder", "prompt": "def add(", "suffix": "):"})
+    assert (world.llama.last.json["input_prefix"], world.llama.last.json["input_suffix"]) == (
+        "def add(",
+        "):",
+    )
+    if end is CUT or "error" in end:
+        assert reply.status_code == 502
+    else:
+        (choice,) = reply.json()["choices"]
+        assert (choice["text"], choice["finish_reason"]) == ("a, b", "length")
+
+
 def test_the_only_llama_model_need_not_be_named(world):
     world.llama.queue({"content": "a, b", "tokens_evaluated": 71, "tokens_predicted": 13})
-    answer = world.gateway.post("/infill", {"input_prefix": "def add("})
+    answer = world.gateway.post("/infill", GAP)
     assert (answer.json()["content"], world.llama.last.path) == ("a, b", "/infill")
 
     def booked():
@@ -199,7 +220,7 @@ def test_the_only_llama_model_need_not_be_named(world):
 
     wait_until(booked, "llama-server's own counts in the usage log")
 
-    refused = world.gateway.post("/infill", {"input_prefix": ""}, key=world.key("ears", "--models", "voice"))
+    refused = world.gateway.post("/infill", GAP, key=world.key("ears", "--models", "voice"))
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, "model")
 
 
