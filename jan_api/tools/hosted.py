@@ -79,7 +79,7 @@ class HostedTools(OwnTools):
                 ours += self._offer_search(tool, offer, down, prompt)
         self._tools = (*self._theirs, *ours)
         yield [event for call in self._listings(prompt) for event in _events(call)]
-        if approved := [replace(call, form="mcp") for call in prompt.approved]:
+        if approved := [replace(call, form="mcp") for call in prompt.approved if self._is_offered(call)]:
             results = yield from self._run([*approved], cut_off=False)
             prompt = replace(prompt, messages=[*prompt.messages, Message("tool", results)])
             return self.next_turn(prompt, is_last=False)
@@ -143,6 +143,13 @@ class HostedTools(OwnTools):
         self._taken.add(name)
         self._offered[name] = offered
         return name
+
+    def _is_offered(self, approved: ServedCall) -> bool:
+        """Whether its name still stands for the very tool that the client was asked about."""
+        it = self._offered.get(approved.name)
+        if not (it and isinstance(it.service, ServerTools)):
+            return False
+        return (it.service.label, it.origin.tool) == (approved.server, approved.tool)
 
     def _listings(self, prompt: Prompt) -> Iterator[ServedCall]:
         for service in (tool.service for tool in self._hosted):

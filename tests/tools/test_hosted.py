@@ -345,6 +345,25 @@ def test_a_client_approves_calls_unless_it_says_never(stage, stream):
     assert kinds(stage.respond(tools=[{"type": "mcp", "server_label": "web"}]))[-1] == "mcp_approval_request"
 
 
+def test_an_approval_runs_nothing_that_the_request_does_not_offer(stage):
+    stage.upstream.queue(Answer(calls=[Use("price", {"fruit": "fig"})]))
+    output = stage.respond(tools=[MCP | {"require_approval": "always"}])["output"]
+    yes = {"type": "mcp_approval_response", "approval_request_id": output[1]["id"], "approve": True}
+    for tools in ([WEB], [MCP | {"allowed_tools": ["find"]}]):
+        assert (kinds(stage.respond(tools=tools, input=[*HI, *output, yes])), stage.journal) == (
+            ["message"],
+            [],
+        )
+
+
+def test_a_conversation_with_searches_can_be_compacted(stage):
+    stage.upstream.queue(Answer(calls=[search("a")]), Answer("Found."), Answer("A summary."))
+    history = [*HI, *stage.respond(tools=[WEB])["output"]]
+    compacted = stage.post("/responses/compact", input=history, tools=[WEB]).json()["output"]
+    assert [item.get("role") or item["type"] for item in compacted] == ["user", "compaction"]
+    assert "membrillo" in stage.last_turn()["call_a"]
+
+
 def test_a_clients_never_does_not_spare_a_call_the_operators_approval(stage):
     stage.upstream.queue(Answer(calls=[Use("order", {"fruit": "fig"})]))
     with ThreadPoolExecutor() as pool:
