@@ -189,13 +189,22 @@ class Answer:
             return b""
         if data:
             decoder = self.decoder
-            decoder.feed(framer.feed(data))
+            if self._plan.expected.hangs_up:
+                self._feed_until_stop(framer.feed(data))
+            else:
+                decoder.feed(framer.feed(data))
             if decoder.has_output and not self._has_begun:
                 self._note_output()
-            if self._repair.is_stopped and self._plan.expected.hangs_up and not decoder.is_complete:
-                self._has_hung_up = True
-                decoder.hang_up(self.usage())
         return data
+
+    def _feed_until_stop(self, frames: list[bytes]) -> None:
+        """One at a time, so that the usage does not depend on how many came in the same read."""
+        for frame in frames:
+            self.decoder.feed([frame])
+            if self._repair.is_stopped and not self.decoder.is_complete:
+                self._has_hung_up = True
+                self.decoder.hang_up(self.usage())
+                return
 
     def _note_output(self) -> None:
         self._has_begun = True
