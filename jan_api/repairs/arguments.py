@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from jan_api.conversation import Tool
+from jan_api.conversation import Json, Tool
 from jan_api.repairs.argument_types import ArgumentTypes
 from jan_api.repairs.validation import is_valid
 
@@ -15,6 +15,12 @@ LONGEST_CALL = 2**20
 Rewrite = Callable[[bytes, str], bytes]
 _REST_OF_STRING = re.compile(r'(?:[^"\\]++|\\.)*+("|\\\Z|\Z)', re.DOTALL)
 _MARK = re.compile(r'["{}\[\],:]')
+# Codex declares these as numbers, but refuses a call in which one is written as 2000.0.
+_CODEX_INTEGERS = {
+    "exec_command": ("yield_time_ms", "max_output_tokens"),
+    "write_stdin": ("yield_time_ms", "max_output_tokens", "session_id"),
+    "multi_agent_v1__wait_agent": ("timeout_ms",),
+}
 
 
 class _Splitter:
@@ -64,7 +70,7 @@ class CallRepair:
         self.tool = tool
         # All of the arguments, if they were changed.
         self.repaired = ""
-        self._schema = tool.schema if tool else {}
+        self._schema = _true_schema(tool) if tool else {}
         self._note = note
         self._is_settled = not self._schema
         self._types = ArgumentTypes(self._schema)
@@ -150,6 +156,14 @@ class CallRepair:
         text, self._held, self._frames = "".join(self._held), [], []
         self._given += len(text)
         return text
+
+
+def _true_schema(tool: Tool) -> Json:
+    if tool.name not in _CODEX_INTEGERS or type(listed := tool.schema.get("properties")) is not dict:
+        return tool.schema
+    declared = {name: listed[name] for name in _CODEX_INTEGERS[tool.name] if type(listed.get(name)) is dict}
+    meant = {name: it | {"type": "integer"} for name, it in declared.items() if it.get("type") == "number"}
+    return tool.schema | {"properties": listed | meant}
 
 
 def _carry(text: str, frames: list[tuple[str, bytes]], rewrite: Rewrite) -> list[bytes]:

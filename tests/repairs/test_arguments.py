@@ -115,6 +115,13 @@ def test_arguments_that_were_cut_off_stay_cut_off():
         assert repaired(taking(n=INTEGER, list=INTEGERS), arguments[:end]) == arguments[:end]
 
 
+def test_codex_gets_the_integers_that_it_declares_as_numbers():
+    schema, arguments = taking(yield_time_ms={"type": "number"}), '{"yield_time_ms": 2000.0}'
+    answer = offering(Tool("exec_command", "", schema), Tool("other", "", schema))
+    assert answer.call("exec_command").whole(arguments) == '{"yield_time_ms": 2000}'
+    assert answer.call("other").whole(arguments) == arguments
+
+
 def test_an_object_inside_a_string_comes_out():
     assert repaired(taking(n=INTEGER), json.dumps('{"n": "1"}')) == '{"n": 1}'
     assert repaired(taking(n=INTEGER), json.dumps("[1]")) == '"[1]"'

@@ -1,0 +1,111 @@
+"""The repairs on a real llama-server, with real clients."""
+
+import asyncio
+import math
+from typing import Literal
+
+import agents
+import openai
+import pydantic
+import pytest
+
+from tests.real.test_agents import turns
+from tests.support import kit
+from tests.support.agents import project_folder, run_agent
+from tests.support.answers import Answer, Use
+from tests.support.gateway import HI
+
+CUES = {
+    "Stop": Answer(
+        "Here it is. END Then a good deal more of it.", reasoning="I should finish with END today."
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def gateway(start_module_llama, start_module_gateway):
+    puppet = kit.puppet(
+        Answer(calls=[Use("weather", {"city": "Oslo"})]), Answer('{"sky": "cloudy"}'), cues=CUES
+    )
+    embedder = start_module_llama(kit.gguf("minilm"), "--embeddings", name="minilm")
+    return start_module_gateway(start_module_llama(puppet).provider() + embedder.provider("embedder"))
+
+
+class Forecast(pydantic.BaseModel):
+    sky: Literal["cloudy", "clear"]
+
+
+def test_the_agents_sdk_calls_its_tool_and_gets_its_output_type(gateway):
+    asked = []
+
+    @agents.function_tool
+    def weather(city: str) -> str:
+        asked.append(city)
+        return "cloudy"
+
+    async def run(prompt):
+        async with openai.AsyncOpenAI(base_url=gateway.url, api_key="unused", max_retries=0) as client:
+            model = agents.OpenAIResponsesModel("model", client)
+            agent = agents.Agent("forecaster", model=model, tools=[weather], output_type=Forecast)
+            result = await agents.Runner.run(
+                agent, prompt, run_config=agents.RunConfig(tracing_disabled=True)
+            )
+            return result.final_output
+
+    assert (asyncio.run(run("How is Oslo?")), asked) == (Forecast(sky="cloudy"), ["Oslo"])
+
+
+def test_a_stop_sequence_in_the_reasoning_does_not_end_the_answer(gateway):
+    asked = {"model": "model", "messages": [{"role": "user", "content": "Stop"}], "max_tokens": 2000}
+    whole = gateway.openai().chat.completions.create(**asked)
+    chat = gateway.openai().chat.completions.create(**asked, stop=["END"])
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    message = gateway.anthropic().messages.create(**asked, stop_sequences=["END"], thinking=thinking)
+
+    assert chat.choices[0].message.content == message.content[-1].text == "Here it is. "
+    assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", "END")
+    assert chat.usage.prompt_tokens == whole.usage.prompt_tokens
+
+
+def test_embeddings_have_their_dimensions_and_a_long_input_is_named(gateway):
+    create = gateway.openai().embeddings.create
+    whole, short = (
+        create(model="minilm", input="A cat", **it).data[0].embedding for it in ({}, {"dimensions": 128})
+    )
+    assert short == pytest.approx([value / math.hypot(*whole[:128]) for value in whole[:128]], abs=1e-6)
+    with pytest.raises(openai.BadRequestError, match=r"`input\[1\]` is too long: 602 tokens > 512"):
+        create(model="minilm", input=["information " * 400, "a " * 600, "A cat"])
+
+
+@pytest.mark.parametrize("dialect", ["auto", "anthropic"])
+def test_a_messages_client_turns_thinking_off_by_not_asking_for_it(dialect, start_llama, start_gateway):
+    llama = start_llama(
+        kit.gguf("smol"), "--chat-template-file", kit.chat_templates() / "qwen3_5_think.jinja"
+    )
+    create = start_gateway(llama.provider(dialect=dialect)).anthropic().messages.create
+    asked = {"model": "model", "messages": HI, "max_tokens": 4, "extra_body": {"temperature": 0}}
+    assert [block.type for block in create(**asked).content] == ["text"]
+    assert [block.type for block in create(**asked, thinking={"type": "adaptive"}).content] == ["thinking"]
+
+
+@pytest.mark.parametrize(
+    ("agent", "call"),
+    [
+        ("claude", '{"name": "bash", "arguments": {"command": "cp a.txt b.txt", "timeout": "9000"}}'),
+        (
+            "codex",
+            '{"name": "exec_command", "arguments": {"cmd": "cp a.txt b.txt", "yield_time_ms": 2000.0}}',
+        ),
+    ],
+)
+def test_an_agent_runs_a_repaired_call_and_keeps_the_cache(agent, call, start_llama, start_gateway):
+    # Without its parser, the server leaves the call in the text, and holds it to no grammar.
+    puppet = kit.puppet(Answer(f"<tool_call>{call}</tool_call>"), Answer("The copy is made."))
+    gateway = start_gateway(start_llama(puppet, "--skip-chat-parsing").provider())
+    (project_folder(gateway) / "a.txt").write_text("marzipan")
+
+    assert "The copy is made." in run_agent(gateway, agent, "Copy it.")
+
+    assert (project_folder(gateway) / "b.txt").read_text() == "marzipan"
+    first, second = turns(gateway, 2)
+    assert second["cached_tokens"] >= first["input_tokens"]
