@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from jan_api.conversation import Prompt
 
 # Each adds to the repairs of "plain". "flat" has no union at the root. "closed" is the subset that
-# Anthropic can enforce. "structure" keeps only types and properties.
-SchemaStyle = Literal["plain", "flat", "closed", "grammar", "llama.cpp", "gemini", "structure"]
+# Anthropic can enforce. "ollama" writes references out. "structure" keeps only types and properties.
+SchemaStyle = Literal["plain", "flat", "closed", "grammar", "llama.cpp", "ollama", "gemini", "structure"]
 # From the least reasoning to the most.
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 
@@ -54,6 +54,8 @@ class Quirks(Struct, frozen=True, kw_only=True):
     tools: bool = True
     # It would answer as if it had been offered none, so the refusal has to be ours.
     ignores_tools: bool = False
+    # It drops calls that it cannot read, so it is asked for the model's tokens, in which they still are.
+    drops_calls: bool = False
     schemas: SchemaStyle = "grammar"
     # Strict tools and output formats have to be narrowed to the "closed" style.
     closes_schemas: bool = False

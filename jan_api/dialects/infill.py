@@ -11,6 +11,7 @@ from jan_api.conversation import Json
 from jan_api.dialects.decoding import DONE, parse
 from jan_api.dialects.rewrite import Need, Rewrite
 from jan_api.dialects.writing import untranslatable
+from jan_api.quirks import Quirks
 from jan_api.sse import Framer, data_of
 from jan_api.wire import Fields, encode, new_id, read_value, take, take_strings
 
@@ -36,8 +37,10 @@ class Infill(Rewrite):
     path = "/infill"
     stream_type = "event-stream"
 
-    def __init__(self, choose_window: Callable[[Need], int | None] = lambda need: None) -> None:
-        super().__init__(choose_window)
+    def __init__(
+        self, quirks: Quirks, choose_window: Callable[[Need], int | None] = lambda need: None
+    ) -> None:
+        super().__init__(quirks, choose_window)
         self._framer = Framer()
         self._head: Json = {"id": new_id("cmpl-"), "object": "text_completion", "created": int(time.time())}
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 from jan_api.conversation import Json
+from jan_api.quirks import Quirks
 from jan_api.wire import Fields
 
 
@@ -30,7 +31,8 @@ class Rewrite:
     # A part of the content type of its streams.
     stream_type: ClassVar[str]
 
-    def __init__(self, choose_window: Callable[[Need], int | None]) -> None:
+    def __init__(self, quirks: Quirks, choose_window: Callable[[Need], int | None]) -> None:
+        self.quirks = quirks
         self.choose_window = choose_window
         # The one that the request names, once it is written.
         self.window: int | None = None

@@ -144,6 +144,8 @@ class EventReader(Decoder[Event]):
         self.note_output(piece)
         if self.text and (kind is Text or self.text.stop_sequence):
             piece = self.text.feed(piece)
+        elif self.text:
+            self.text.note_reasoning(piece)
         if piece:
             self.blocks.text(kind, piece)
 

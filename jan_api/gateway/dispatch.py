@@ -30,7 +30,7 @@ from jan_api.routing.scheduler import Served, Ticket
 from jan_api.runtime.state import Runtime
 from jan_api.upstream.profiles import LLAMA_SERVER
 from jan_api.upstream.provider import Upstream, tracing_headers
-from jan_api.upstream.refusals import classify
+from jan_api.upstream.refusals import classify, find_lessons
 from jan_api.wire import encode
 
 _MOST_LESSONS = 5
@@ -181,6 +181,9 @@ class Dispatch:
                     attempt.failure = failure.reason
                     if target.upstream is None and failure.kind == "down":
                         self._runtime.engines.report_failure(target.name)
+                    if failure.too_late and failure.cause == "generation":
+                        # For the client's own next try.
+                        self._catalog.learn(target, find_lessons(failure, planned.dialect.name, None))
                     if failure.too_late or len(lessons) >= _MOST_LESSONS:
                         raise
                     # The exchange may have shown what the server is, so the facts are read again.

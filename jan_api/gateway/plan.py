@@ -181,7 +181,7 @@ def _choose_dialect(
 
 def _infill_for(request: ClientRequest, path: str, quirks: Quirks) -> Rewrite | None:
     may_fill = quirks.has_infill and path == "/completions"
-    return Infill() if may_fill and read_values(request.fields, "suffix").get("suffix") else None
+    return Infill(quirks) if may_fill and read_values(request.fields, "suffix").get("suffix") else None
 
 
 def _plan_pass(request: ClientRequest, facts: ModelFacts, quirks: Quirks) -> Plan:

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from io import StringIO
 
 from msgspec import Struct
 
 from jan_api.conversation import OutputFormat, Tool, ToolCall
 from jan_api.events import StopReason
-from jan_api.repairs.arguments import CallRepair
+from jan_api.repairs.arguments import LONGEST_CALL, CallRepair
 from jan_api.repairs.markup import MarkupCalls
 from jan_api.repairs.text import PlainJson, StopSequences
 from jan_api.repairs.tools import fit_name
@@ -108,10 +109,21 @@ class TextRepair:
         self._markup = MarkupCalls(answer.find_tool) if expected.finds_markup else None
         self._json = PlainJson() if expected.output_format else None
         self._has_calls = False
+        # The reasoning, for as long as it is all that the model has written.
+        self._thought = StringIO() if expected.finds_markup else None
         self.stop_sequence: str | None = None
+
+    def note_reasoning(self, piece: str) -> None:
+        """A model may write its call without ending its reasoning, where no server looks for one."""
+        if self._thought:
+            self._thought.write(piece)
+            if self._thought.tell() > LONGEST_CALL:
+                self._thought = None
 
     def feed(self, piece: str) -> str:
         """The text that may go on now."""
+        if self._thought and piece.strip():
+            self._thought = None
         if self._stops:
             piece = self._stops.feed(piece)
             if self._stops.found:
@@ -138,12 +150,21 @@ class TextRepair:
             text += rest
         if calls:
             self._answer.note("call_markup")
+        elif self._thought and is_last_word:
+            calls = self._calls_in(self._thought.getvalue())
         if self._json:
             text = self._json.feed(text)
             if is_last_word and not calls:
                 self._settle_json(self._json)
             text += self._json.flush()
         return text, calls
+
+    def _calls_in(self, reasoning: str) -> list[ToolCall]:
+        markup = MarkupCalls(self._answer.find_tool)
+        markup.feed(reasoning)
+        if calls := markup.finish(may_call=True)[1]:
+            self._answer.note("call_in_reasoning")
+        return calls
 
     def _settle_json(self, json: PlainJson) -> None:
         answer, wanted = self._answer, self._answer.expected.output_format

@@ -14,7 +14,7 @@ from jan_api.wire import encode
 
 FindTool = Callable[[str], Tool | None]
 
-_OPENERS = ("<tool_call>", "<function=", "[TOOL_CALLS]")
+OPENERS = ("<tool_call>", "<function=", "[TOOL_CALLS]")
 _NAME = r"([\w.:/-]{1,128})"
 # Up to its arguments: Qwen3-Coder and Llama; GLM; Mistral; and Hermes, whose JSON has the name too.
 _HEAD = re.compile(
@@ -30,7 +30,9 @@ _PARAMETER = re.compile(
 _TAIL = re.compile(r"\s*(</function>)?\s*(</tool_call>)?\s*")
 _FENCE = re.compile(r"[ \t>*+.\d-]*(`{3,}|~{3,})([^`]*)")
 _LONGEST_FENCE = 200
-_find_end = json.JSONDecoder().raw_decode
+_find_end = json.JSONDecoder(strict=False).raw_decode
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
 
 
 class _Hermes(msgspec.Struct, forbid_unknown_fields=True):
@@ -123,6 +125,8 @@ class MarkupCalls:
         if is_json:
             arguments = _read_json(text, at)
             at += len(arguments)
+            # Models forget to escape the line breaks of a file, which can mean nothing else.
+            arguments = _STRING.sub(lambda string: string[0].translate(_ESCAPES), arguments)
             if not name:
                 name, arguments = _read_hermes(arguments)
         tool = self._find_tool(name) if name else None
@@ -138,7 +142,7 @@ class MarkupCalls:
 
 
 def _opens_call(text: str, at: int) -> bool:
-    return any(opener.startswith(text[at : at + len(opener)]) for opener in _OPENERS)
+    return any(opener.startswith(text[at : at + len(opener)]) for opener in OPENERS)
 
 
 def _read_json(text: str, at: int) -> str:

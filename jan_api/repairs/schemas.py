@@ -64,7 +64,7 @@ _ENFORCEABLE_FORMATS = (
 def repair_schema(schema: Json, style: SchemaStyle) -> Json:
     """The repaired copy of a tool's parameters."""
     root = schema if schema.keys() & {"type", "$ref"} else {"type": "object", **schema}
-    if style == "flat" and root.keys() & _ROOT_COMBINERS:
+    if style in ("flat", "ollama") and root.keys() & _ROOT_COMBINERS:
         root = References(root).flatten_root()
     return _Repair(root, style).node(root, 0, ())
 
@@ -75,17 +75,20 @@ class _Repair:
         self._style = style
         self._takes_booleans = style in ("plain", "flat")
         self._kept = {"gemini": _GEMINI_KEYWORDS, "structure": _STRUCTURE_KEYWORDS}.get(style)
+        self._inlines = style in ("gemini", "structure", "ollama")
 
     def node(self, original: Json, depth: int, enclosing: tuple[str, ...]) -> Json:
         if depth > MAX_DEPTH:
             raise FieldError("tools", f"has a schema that is nested over {MAX_DEPTH} levels deep; flatten it")
         node, enclosing = (
-            self._references.inline(original, enclosing) if self._kept else (dict(original), enclosing)
+            self._references.inline(original, enclosing) if self._inlines else (dict(original), enclosing)
         )
         _correct(node)
+        if self._inlines:
+            _use_basic_keywords(node)
         if self._kept:
             node = self._simplify(node, self._kept)
-        elif self._style in ("grammar", "llama.cpp"):
+        elif self._style in ("grammar", "llama.cpp", "ollama"):
             self._fit_grammar(node)
         elif self._style == "closed":
             _close(node)
@@ -130,11 +133,6 @@ class _Repair:
             del node["$ref"]
 
     def _simplify(self, node: Json, kept: frozenset[str]) -> Json:
-        """Says with basic keywords what the others meant, and drops those."""
-        if "const" in node:
-            node["enum"] = [node["const"]]
-        if "oneOf" in node:
-            node["anyOf"] = node["oneOf"]
         if self._style == "gemini":
             _fit_gemini(node)
         return {name: value for name, value in node.items() if name in kept}
@@ -146,6 +144,16 @@ def _correct(node: Json) -> None:
     # Go writes an empty list as null, and the oldest draft of JSON Schema had a boolean here.
     if type(node.get("required", [])) is not list:
         del node["required"]
+
+
+def _use_basic_keywords(node: Json) -> None:
+    """For a schema whose references are written out."""
+    node.pop("$defs", None)
+    node.pop("definitions", None)
+    if "const" in node:
+        node["enum"] = [node.pop("const")]
+    if "oneOf" in node:
+        node["anyOf"] = node.pop("oneOf")
 
 
 def _fit_gemini(node: Json) -> None:

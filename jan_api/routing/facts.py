@@ -68,9 +68,9 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
         if path not in self.own_routes:
             return None
         if self.windows is None:
-            return self.own_routes[path](lambda need: None)
+            return self.own_routes[path](quirks, lambda need: None)
         return self.own_routes[path](
-            partial(choose_window, quirks, self.windows.of(self.id), self.context_window)
+            quirks, partial(choose_window, quirks, self.windows.of(self.id), self.context_window)
         )
 
     def takes(self, needs: Iterable[str]) -> bool:

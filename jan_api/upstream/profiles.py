@@ -81,6 +81,7 @@ PROFILES: dict[Kind, Quirks] = {
     ),
     "ollama": replace(
         _LOCAL,
+        schemas="ollama",
         thinking="effort",
         missing_efforts=efforts_other_than(("none", *THINK_LEVELS)),
         reasoning_field="reasoning",

@@ -185,6 +185,7 @@ WORDINGS = (
     # Tools
     Wording(r"does not support tools", "Ollama: its source", "tools"),
     Wording(r"requires --(enable-auto-tool-choice|tool-call-parser)", "vLLM: its source", "tools"),
+    Wording(r"^Ollama has dropped", "dialects/ollama/upstream.py", teaches=("drops_calls", True)),
     Wording(
         r"endpoints found that support tool use|requires --jinja",
         "OpenRouter, llama-server: reports",
@@ -391,7 +392,7 @@ WORDINGS = (
     Wording(r"unsupported|not support|n't support", "OpenAI, Bedrock: recordings", "unsupported"),
     # They come with a 500, but say nothing about the server's health.
     Wording(
-        r"failed to parse|too large to process|jinja exception|invalid",
+        r"failed to parse|too large to process|jinja exception|while executing \w+ at line|invalid",
         "llama-server: its answers",
         "unreadable",
     ),

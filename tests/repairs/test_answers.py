@@ -148,6 +148,14 @@ def test_markup_from_a_local_model_is_a_call(way, upstream):
 
 
 @each_way
+def test_markup_that_ends_the_reasoning_is_a_call_if_nothing_follows(way, upstream):
+    thought = f"I need the file.\n{HERMES}"
+    upstream.queue(Answer(reasoning=thought), Answer("No need.", reasoning=thought))
+    assert way.ask("local", "tools") == Seen("", thought, [("Read", RIGHT)], "tool_calls")
+    assert way.ask("local", "tools") == Seen("No need.", thought)
+
+
+@each_way
 def test_markup_beside_a_real_call_is_text(way, upstream):
     upstream.queue(Answer(HERMES, [Use("Read", RIGHT)]))
     assert way.ask("local", "tools") == Seen(HERMES, "", [("Read", RIGHT)], "tool_calls")
@@ -261,6 +269,18 @@ def test_timings_reach_a_client_that_did_not_ask_for_usage(upstream, gateway):
     *events, _ = read_events(gateway.chat("local-chat/model", stream=True).content)
     assert events[-1]["timings"] == {"predicted_n": 7}
     assert all(event["choices"] and "usage" not in event for event in events)
+
+
+def test_progress_reaches_a_client_during_the_prefill(upstream, gateway):
+    seen = threading.Event()
+    progress = chunk({"role": "assistant"}, prompt_progress={"total": 9, "cache": 0, "processed": 2})
+    upstream.queue(sse([progress, seen, *Answer("Hello").chat_chunks()]))
+    body = {"model": "local-chat/model", "stream": True, "messages": HI, "return_progress": True}
+    with gateway.post("/chat/completions", body, stream=True) as response:
+        lines = response.iter_lines(1)
+        assert b'"processed"' in next(lines)
+        seen.set()
+        assert b"Hello" in b"".join(lines)
 
 
 def test_the_tool_loop_runs_repaired_calls_and_each_repair_can_be_seen(upstream, gateway):

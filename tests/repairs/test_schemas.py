@@ -37,6 +37,12 @@ def test_the_common_mistakes_are_mended_at_every_schema_position(style, broken, 
     assert repaired({"properties": {"inner": broken}}, style) == {"properties": {"inner": sound}}
 
 
+def test_ollama_gets_a_schema_in_the_keywords_that_it_shows_to_the_model():
+    city = {"type": "string", "enum": ["Oslo"], "maxLength": 9}
+    written = holding(value={"oneOf": [{"$ref": "#/$defs/City"}, {"const": 1}]}) | {"$defs": {"City": city}}
+    assert repair_schema(written, "ollama") == holding(value={"anyOf": [city, {"enum": [1]}]})
+
+
 @pytest.mark.parametrize("keyword", ["oneOf", "allOf", "prefixItems"])
 def test_lists_of_schemas_are_visited(keyword):
     assert repaired({keyword: [{"type": "object"}]}) == {keyword: [EMPTY]}

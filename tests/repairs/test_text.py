@@ -51,6 +51,11 @@ def test_markup_that_ends_the_answer_is_a_call(before, markup):
     assert read(MARKUP, f"{before}{markup}\n{markup}") == (before, [CALL, CALL])
 
 
+def test_a_line_break_in_a_string_need_not_be_escaped():
+    markup = '<tool_call>{\n"name": "Read", "arguments": {"path": "a\n\t\\"b\\n"}}</tool_call>'
+    assert read(MARKUP, markup) == ("", [("Read", {"path": 'a\n\t"b\n'})])
+
+
 def test_a_value_keeps_its_lines_and_may_speak_of_markup():
     value = "  a\n\n```\n</function> and </parameter> close\n</tool_call>\n"
     markup = f"<function=Read>\n<parameter=path>\n{value}\n</parameter>\n</function>"

@@ -63,6 +63,10 @@ class ChoiceMender:
         for call, entry in zip(calls, written.get("tool_calls") or (), strict=True):
             self._mend_call(call, entry, whole=True)
 
+    def note_reasoning(self, said: Said) -> None:
+        if self.text and (thought := said.reasoning_content or said.reasoning):
+            self.text.note_reasoning(thought)
+
     def repair_text(self, content: str) -> Json:
         """The fields that are to take the place of this content."""
         if self._tags and not self._tags.is_over:
@@ -96,6 +100,7 @@ class ChoiceMender:
     def _mend_prose(self, said: Said, written: Json) -> list[CallDelta]:
         """Gives the calls that follow it, and are to be sent."""
         _join_parts(said, written)
+        self.note_reasoning(said)
         if self.text and type(content := written.get("content")) is str and content:
             written["content"] = ""
             _add_text(written, self.repair_text(content))
@@ -113,6 +118,7 @@ class ChoiceMender:
         for kind, piece in pieces:
             if kind is Reasoning:
                 self._repair.note("think_tags")
+                self.text.note_reasoning(piece)
                 fields["reasoning_content"] = piece
             else:
                 fields["content"] = self.text.feed(piece)

@@ -100,7 +100,9 @@ class ChatRelay(Decoder[bytes]):
                 return self._pass_arguments(mender, delta, data)
             if type(delta.content) is list:
                 return False
-            if mender.text and type(delta.content) is str:
+            if not delta.content:
+                mender.note_reasoning(delta)
+            elif mender.text and type(delta.content) is str:
                 data = self._repair_text(mender.repair_text(delta.content), delta.content, chunk, data)
         self.items.append(_FRAME % data.replace(b"\n", b" "))
         return True

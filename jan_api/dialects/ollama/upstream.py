@@ -11,6 +11,7 @@ from msgspec import Raw, Struct
 
 from jan_api.conversation import Json
 from jan_api.dialects.decoding import DONE, estimate_tokens, malformed, parse, parse_object
+from jan_api.dialects.ollama.dropped_calls import DroppedCalls
 from jan_api.dialects.ollama.shapes import (
     NAME,
     SAMPLING_OPTIONS,
@@ -23,6 +24,7 @@ from jan_api.dialects.ollama.write_messages import write_forced_format, write_me
 from jan_api.dialects.rewrite import Need, Rewrite
 from jan_api.dialects.writing import untranslatable
 from jan_api.errors import UpstreamError
+from jan_api.quirks import Quirks
 from jan_api.sse import MAX_FRAME_BYTES, check_answer
 from jan_api.wire import Fields, encode, new_id, present, read_value, read_values, take, take_strings
 
@@ -114,8 +116,8 @@ class _Generation(_OwnRoute):
     # The `object` of a chunk and of a whole answer, and what their ids begin with.
     names: ClassVar[tuple[str, str, str]]
 
-    def __init__(self, choose_window: Callable[[Need], int | None]) -> None:
-        super().__init__(choose_window)
+    def __init__(self, quirks: Quirks, choose_window: Callable[[Need], int | None]) -> None:
+        super().__init__(quirks, choose_window)
         self._pending = bytearray()
         self._head: Json = {"id": new_id(self.names[2]), "object": self.names[0], "created": int(time.time())}
 
@@ -179,10 +181,12 @@ class _Chat(_Generation):
     path = "/api/chat"
     names = ("chat.completion.chunk", "chat.completion", "chatcmpl-")
 
-    def __init__(self, choose_window: Callable[[Need], int | None]) -> None:
-        super().__init__(choose_window)
+    def __init__(self, quirks: Quirks, choose_window: Callable[[Need], int | None]) -> None:
+        super().__init__(quirks, choose_window)
         # The text so far, while that is to become a call.
         self._forced: list[str] | None = None
+        self._dropped: DroppedCalls | None = None
+        self._wants_logprobs = False
         self._calls = 0
         self._has_begun = False
 
@@ -197,6 +201,10 @@ class _Chat(_Generation):
             raise untranslatable("`tool_choice`")
         if rest.get("parallel_tool_calls") or self._forced is not None:
             rest.pop("parallel_tool_calls", None)
+        self._wants_logprobs = bool(written.get("logprobs"))
+        if written.get("tools") and self._forced is None:
+            self._dropped = DroppedCalls()
+            written |= present(logprobs=self.quirks.drops_calls or None)
         return written
 
     def _choice(self, chunk: _Chunk, field: str) -> Json:
@@ -208,8 +216,15 @@ class _Chat(_Generation):
                 try:
                     calls = [Call(function=parse(_FUNCTION, "".join(self._forced).encode()))]
                 except UpstreamError:
-                    problem = "`tool_choice` requires a tool call, and this model did not write one."
-                    return {"error": {"message": problem, "code": "tool_use_failed"}}
+                    return _no_call("`tool_choice` requires a tool call, and this model did not write one.")
+        elif (dropped := self._dropped) and not (calls or self._calls):
+            dropped.note(chunk.message.thinking, text, chunk.logprobs or [])
+            if chunk.done:
+                text += dropped.recover()
+                if chunk.done_reason == "stop" and dropped.is_all_lost(chunk.eval_count):
+                    return _no_call("Ollama has dropped a tool call that it could not read. Ask again.")
+        if not self._wants_logprobs:
+            chunk.logprobs = None
         if not (text or calls or chunk.message.thinking or chunk.logprobs or chunk.done):
             return {}
         said = present(
@@ -283,6 +298,10 @@ OWN_ROUTES: dict[str, type[Rewrite]] = {
     "/completions": _Generate,
     "/embeddings": _Embed,
 }
+
+
+def _no_call(problem: str) -> Json:
+    return {"error": {"message": problem, "code": "tool_use_failed"}}
 
 
 def _take_out(rest: Json, *names: str) -> Json:
