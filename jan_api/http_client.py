@@ -1,4 +1,4 @@
-"""The one HTTP client: requests opens and pools the connections, and httptools frames the responses.
+"""The one HTTP client: requests opens the connections, and httptools frames the responses.
 
 requests' own `send` would not do for a model's answer. It cannot be cancelled before the headers arrive,
 cannot read on after a timeout, and hands over one chunk at a time. So an exchange borrows the socket.
@@ -14,6 +14,7 @@ import ssl
 import struct
 import time
 import zlib
+from collections import deque
 from collections.abc import Generator, Mapping
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
@@ -84,7 +85,9 @@ class HttpClient(HTTPAdapter):
     """
 
     def __init__(self, base_url: str, *, direct: bool = False) -> None:
-        super().__init__(pool_connections=1, pool_maxsize=_IDLE_CONNECTIONS)
+        super().__init__(pool_connections=1)
+        # The one that was used last is at the right. Any thread may take one from either end.
+        self._idle: deque[Any] = deque()
         self._url = urlsplit(base_url)
         # Keys and prompts for this machine or its network never travel through a proxy.
         is_direct = direct or is_private_host(self._url.hostname or "")
@@ -122,11 +125,27 @@ class HttpClient(HTTPAdapter):
 
     def close_idle(self, seconds: float = _IDLE_SECONDS) -> None:
         """A router may forget a connection that has long been quiet, and a request on it would hang."""
-        if "pool" in self.__dict__:
-            with self.pool.pool.mutex:
-                for connection in filter(None, self.pool.pool.queue):
-                    if time.monotonic() - connection.idle_since >= seconds:
-                        connection.close()
+        with contextlib.suppress(IndexError):
+            while time.monotonic() - self._idle[0].idle_since >= seconds:
+                self._idle.popleft().close()
+
+    def take_idle(self) -> Any:
+        """A connection that is still open, or None."""
+        while True:
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                return None
+            if connection.is_connected:
+                return connection
+            connection.close()
+
+    def keep_idle(self, connection: Any) -> None:
+        connection.idle_since = time.monotonic()
+        if len(self._idle) < _IDLE_CONNECTIONS:
+            self._idle.append(connection)
+        else:
+            connection.close()
 
     @cached_property
     def pool(self) -> Any:
@@ -316,9 +335,9 @@ class HttpExchange:
     def _open(self, *, reuse: bool) -> bool:
         """Says whether the connection has been used before."""
         self._call.raise_if_cancelled()
-        pool = self._client.pool
-        connection = pool._get_conn() if reuse else pool._new_conn()
-        if not (is_reused := connection.sock is not None):
+        connection = self._client.take_idle() if reuse else None
+        if not (is_reused := connection is not None):
+            connection = self._client.pool._new_conn()
             try:
                 self._client.connect(connection)
             except BaseException:
@@ -404,7 +423,8 @@ class HttpExchange:
         assert self._deadline is not None
         if (seconds := self._deadline - clock.now()) <= 0:
             raise TimeoutError
-        self._sock.settimeout(min(seconds, TICK_SECONDS))
+        if (seconds := min(seconds, TICK_SECONDS)) != self._sock.gettimeout():
+            self._sock.settimeout(seconds)
 
     def _time_each_read(self, seconds: float) -> None:
         """Python's own timeout polls before each read, which would add a fifth to the cost of a token."""
@@ -432,8 +452,7 @@ class HttpExchange:
             and response.is_reusable
             and not self._call.cancelled
         ):
-            connection.idle_since = time.monotonic()
-            self._client.pool._put_conn(connection)
+            self._client.keep_idle(connection)
         elif connection:
             connection.close()
 

@@ -12,12 +12,10 @@ import sys
 import threading
 import time
 from concurrent.futures import Future
-from email.utils import formatdate
-from functools import lru_cache, partial
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-import gunicorn.util
 from gunicorn.workers.gthread import ThreadWorker
 
 from jan_api.clock import clock
@@ -25,6 +23,7 @@ from jan_api.errors import GatewayError
 from jan_api.runtime.capacity import find_capacity
 from jan_api.server.banner import print_banner
 from jan_api.server.client_socket import TIMEOUT_SECONDS, ClientSocket
+from jan_api.server.response import take_short_cuts
 from jan_api.server.thread_pool import ElasticThreadPool
 
 if TYPE_CHECKING:
@@ -66,7 +65,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         clock.start()
         # Each request reads some twenty settings, which would otherwise go through `__getattr__`.
         self.cfg.__dict__.update({name: setting.get() for name, setting in self.cfg.settings.items()})
-        gunicorn.util.http_date = _http_date
+        take_short_cuts()
         super().init_process()
 
     def notify(self) -> None:
@@ -226,14 +225,6 @@ class Worker(ThreadWorker):  # type: ignore[misc]
             listener.close()
         self.sockets: list[Any] = []
         self._cap_keepalive(time.monotonic() + _SHORTEST_DRAIN_SECONDS)
-
-
-_format_date = lru_cache(1)(partial(formatdate, usegmt=True))
-
-
-def _http_date(timestamp: float | None = None) -> str:
-    """For the Date header, which gunicorn would work out anew for each response."""
-    return _format_date(int(timestamp or time.time()))
 
 
 class _Heap:

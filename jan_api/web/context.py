@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import quote
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
@@ -20,6 +20,24 @@ from jan_api.runtime.state import Runtime
 
 PROBES = ("/health", "/ready")
 _KEY = "jan_api.context"
+_quote_name = lru_cache(partial(quote, safe="/:@+=,"))
+
+
+class _Resources:
+    """Callbacks that run last first, whichever of them raises. It is a cheaper `ExitStack`."""
+
+    def __init__(self) -> None:
+        self._callbacks: list[Callable[[], object]] = []
+
+    def callback(self, function: Callable[..., object], *arguments: object) -> None:
+        self._callbacks.append(partial(function, *arguments))
+
+    def close(self) -> None:
+        if self._callbacks:
+            try:
+                self._callbacks.pop()()
+            finally:
+                self.close()
 
 
 class RequestContext:
@@ -41,7 +59,7 @@ class RequestContext:
         # Of the budget for bodies; a tiny body has none.
         self.share: Share | None = None
         # What a model call holds until it is released: its slot, its share of the limits, its upstream.
-        self.resources = ExitStack()
+        self.resources = _Resources()
         self.is_under_way = False
 
     @property
@@ -50,7 +68,7 @@ class RequestContext:
 
     def name_model(self) -> None:
         if not self.call.is_queued:
-            self.headers.append(("x-jan-model", quote(self.call.model_used, safe="/:@+=,")))
+            self.headers.append(("x-jan-model", _quote_name(self.call.model_used)))
         self.name_dropped()
 
     def name_dropped(self) -> None:

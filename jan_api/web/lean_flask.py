@@ -1,4 +1,4 @@
-"""Flask without what an API has no use for, which is a sixth of the cost of a small request."""
+"""Flask without what an API has no use for, since that is a large part of what a small request costs."""
 
 from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
