@@ -24,10 +24,11 @@ from tests.telemetry.samples import finished_call, store
 from tests.telemetry.stage import OPERATOR, add_key, in_background, status
 
 CODER, HOSTED = "qwen3-coder-30b", "claude-sonnet-4-5"
+PRICE = {"input": 3.0, "output": 15.0, "cached": 0.3}
 # Each key's share of the calls, its usual model, and the size of its prompts.
 HABITS = [
     ("laptop", 9, f"desktop/{CODER}", 14_000),
-    ("laptop", 1, f"anthropic/{HOSTED}", 14_000),
+    ("laptop", 2, f"anthropic/{HOSTED}", 14_000),
     ("ci", 5, f"desktop/{CODER}", 5_000),
     ("docs-bot", 3, "mac-studio/gpt-oss-20b", 4_000),
 ]
@@ -49,6 +50,7 @@ def history():
                 status=chance.choices([200, 499, 502], [97, 2, 1])[0],
                 started_at=now - minute * 60,
             )
+            call.attempts[0].cost = prompt * 1_700 if HOSTED in member else 0
             yield row_of(call, chance.uniform(1.5, 4) + busy)
 
 
@@ -69,11 +71,11 @@ def sample_gateway(more_config=""):
             OPERATOR
             + desktop.provider("desktop", kind="vllm", slots=2)
             + mac.provider("mac-studio", kind="lmstudio")
-            + hosted.provider("anthropic", dialect="openai", hosted=True)
+            + hosted.provider("anthropic", dialect="openai", hosted=True, budget=50)
             + table("groups.coder", members=[f"desktop/{CODER}", f"anthropic/{HOSTED}"])
             + table(f'models."{CODER}"', context_window=131_072)
             + table('models."gpt-oss-20b"', context_window=65_536)
-            + table(f'models."{HOSTED}"', context_window=200_000)
+            + table(f'models."{HOSTED}"', context_window=200_000, price=PRICE)
             + more_config,
         )
         stack.callback(gateway.kill)
@@ -83,14 +85,15 @@ def sample_gateway(more_config=""):
 
 
 def send_traffic(gateway, desktop, mac, hosted):
-    laptop, ci, bot = (add_key(gateway, name) for name in ("laptop", "ci", "docs-bot"))
+    laptop = add_key(gateway, "laptop", "--budget", "10", "--per", "day")
+    ci, bot = (add_key(gateway, name, "--local-only") for name in ("ci", "docs-bot"))
     mac.queue(slowly(2_210, 96, 0.8))
     gateway.chat("gpt-oss-20b", key=bot)
     gateway.chat("qwen3-codr", key=ci)
-    desktop.queue(error(500, "Failed to process the image"), slowly(18_200, 412, 1.7))
+    desktop.queue(*[error(500, "CUDA error: out of memory")] * 2, slowly(18_200, 412, 1.7))
     hosted.queue(slowly(21_480, 655, 2.1))
-    for _ in range(2):
-        gateway.chat("group/coder", key=laptop)
+    gateway.chat("group/coder", key=laptop)
+    gateway.chat(CODER, key=laptop)
     opening = list(Answer("Sample text").chat_chunks())[:2]
     desktop.on("/chat/completions", sse([0.3, *opening, STALL]))
     for key in (laptop, ci, ci):

@@ -10,6 +10,7 @@ from jan_api.cli.options import gateway_options
 from jan_api.cli.running import RunningGateway
 from jan_api.cli.tables import count, print_json, print_table
 from jan_api.config.source import ConfigSource
+from jan_api.money import cost_in_words, to_nanos
 from jan_api.telemetry.text import printable
 
 _FAILURES_SHOWN = 5
@@ -47,10 +48,21 @@ def _summary(url: str, status: dict[str, Any]) -> Iterator[str]:
             yield f"Queued for {load['model']}: {count(load['waiting'], 'call')}, behind {load['running']}"
     total = status["usage"]["total"]
     tokens = count(total["input_tokens"] + total["output_tokens"], "token")
-    yield f"Last 24 hours: {count(total['requests'], 'request')}, {count(total['errors'], 'error')}, {tokens}"
+    calls = f"{count(total['requests'], 'request')}, {count(total['errors'], 'error')}"
+    cost = cost_in_words(_nanos(total["cost_usd"]), is_partial=total["unpriced_tokens"] > 0)
+    yield f"Last 24 hours: {calls}, {tokens}, cost {cost}"
+    for it in status["budgets"]:
+        spent, limit = (cost_in_words(_nanos(it[name])) for name in ("spent_usd", "limit_usd"))
+        yield f"Budget of the {it['kind']} {it['name']}: {spent} of {limit} a {it['per']}"
+    if status["capture"]:
+        yield f"Capture is on: each worker keeps the bodies of its last {count(status['capture'], 'call')}"
     if waiting := len(status["approvals"]):
         yield f"Waiting for approval: {count(waiting, 'tool call')}; see `jan-api approvals`"
     yield from (f"Problem: {problem}" for problem in status["problems"])
+
+
+def _nanos(usd: float | None) -> int | None:
+    return None if usd is None else to_nanos(usd)
 
 
 def _parts(status: dict[str, Any]) -> Iterator[tuple[str, str, str, str]]:

@@ -27,6 +27,15 @@ def test_models_lists_ids_as_plain_text(start_gateway, upstream):
     assert "raw/[bold]m\\x1b[2J" in output
 
 
+def test_status_shows_cost_budgets_and_that_capture_is_on(start_gateway, upstream):
+    price = table("models.model", price={"input": 1000.0, "output": 2000.0})
+    gateway = start_gateway(table("server", capture=3) + upstream.provider(hosted=True, budget=5) + price)
+    gateway.chat()
+    wait_until(lambda: "18 tokens, cost $0.025\n" in gateway.cli("status").stdout)
+    output = gateway.cli("status").stdout
+    assert "Budget of the provider up: $0.025 of $5.00 a month" in output and "Capture is on" in output
+
+
 def test_status_shows_providers_and_why_calls_failed(start_gateway, upstream):
     gateway = start_gateway(table("server", api_key="operator") + upstream.provider())
     assert gateway.chat().ok

@@ -1,7 +1,7 @@
 // Tool calls that wait for a decision. A press must settle only the call that it was aimed at, so:
 // - nothing that comes and goes stands above the list, and new calls join at its end;
 // - a settled call keeps its place, its size and the focus until no call waits;
-// - buttons that have just appeared, or were moved by anything but scrolling, do not count a press.
+// - buttons that have just appeared, been uncovered or been moved by anything but scrolling, do not count a press.
 
 import { byId, having, html, prose, set, show, state } from "./dom.js";
 import { VERDICTS, age } from "./format.js";
@@ -50,6 +50,8 @@ class Card {
     const onScreen = [x, y].map(Math.round).join();
     const layout = [this.buttons.offsetLeft, this.buttons.offsetTop, document.documentElement.scrollHeight].join();
     if (onScreen !== this.onScreen && layout !== this.layout) this.movedAt = performance.now();
+    // The second half of a double click on the dialog's Close would land on whatever lay behind it.
+    if (byId("trace").open) this.movedAt = performance.now();
     Object.assign(this, { onScreen, layout });
   }
 

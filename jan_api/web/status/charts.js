@@ -1,7 +1,7 @@
 // Traffic over time. Picking a step, by mouse, touch or arrow key, shows its figures in place of the period's.
 
 import { byId, having, html, pauseSelected, show, svg } from "./dom.js";
-import { compact, duration, moment, tokensOf, whole } from "./format.js";
+import { compact, costOf, dollars, duration, moment, tokensOf, whole } from "./format.js";
 
 const HEIGHT = 100;
 const WIDTH = 600;
@@ -31,6 +31,17 @@ const CHARTS = [
       { name: "new input", tone: "strong", of: (t) => Math.max(0, t.input_tokens - t.cached_tokens) },
       { name: "output", tone: "second", of: (t) => t.output_tokens },
     ],
+  },
+  {
+    title: "Cost",
+    headline: costOf,
+    format: dollars,
+    stacked: true,
+    parts: [{ tone: "strong", of: (t) => t.cost_usd }],
+    note({ unpriced_tokens: unpriced, cost_usd: usd, requests }) {
+      if (unpriced) return [html("b", compact(unpriced)), " tokens have no known price"];
+      return usd && requests && [html("b", dollars(usd / requests)), " a request, on average"];
+    },
   },
   {
     title: "Mean latency",
@@ -86,7 +97,7 @@ function figure(chart) {
   });
   const last = presentIndex() === series.length - 1 ? "now" : nameOf(series.at(-1));
   const ticks = [nameOf(series[0]), last].map((tick) => html("span", tick));
-  const scale = html("p.scale", peak ? chart.format(top) : "Nothing in this period");
+  const scale = html("p.scale", peak ? chart.format(top) : !total.requests && "Nothing in this period");
   return html("figure.card", html("figcaption", summary(chart, totals, when)), scale, slider, html("p.axis", ticks));
 }
 
@@ -111,11 +122,12 @@ function onKey(event) {
 }
 
 function summary(chart, totals, when) {
-  const legend = chart.parts.map((part) => html(`li.${part.tone}`, html("b", chart.format(part.of(totals))), ` ${part.name}`));
+  const named = chart.parts.filter((part) => part.name);
+  const legend = named.map((part) => html(`li.${part.tone}`, html("b", chart.format(part.of(totals))), ` ${part.name}`));
   return [
     html("h3", chart.title, html("span", when)),
     html("p.headline", chart.headline(totals)),
-    html("ul.legend", legend),
+    chart.note ? html("div.legend", html("p", chart.note(totals))) : html("ul.legend", legend),
   ];
 }
 

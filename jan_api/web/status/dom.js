@@ -32,9 +32,9 @@ export const dotted = (...notes) => notes.filter(Boolean).join(" · ");
 export const state = (tone, text) => html(tone ? `span.state.${tone}` : "span.state", text);
 export const folded = (key, label, ...content) => having(html("details", html("summary", label), content), { "data-key": key });
 
-export function meter(share, tone = "strong") {
-  const width = `${(100 * Math.min(share, 1)).toFixed(1)}%`;
-  return svg("svg", { class: `meter ${tone}`, "aria-hidden": true }, svg("rect", { width, height: "100%", rx: 3 }));
+export function meter(share, tone = "strong", from = 0) {
+  const [x, width] = [from, share].map((part) => `${(100 * Math.min(part, 1)).toFixed(1)}%`);
+  return svg("svg", { class: `meter ${tone}`, "aria-hidden": true }, svg("rect", { x, width, height: "100%", rx: 3 }));
 }
 
 export function table(kind, headings, ...bodies) {

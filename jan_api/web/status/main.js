@@ -60,6 +60,8 @@ function showHealth(status) {
   document.title = `${status.approvals.length ? `(${status.approvals.length}) ` : ""}${TITLE}`;
   show("health", state(status.health.tone, status.health.summary));
   show("facts", dotted(`version ${status.version}`, `up ${age(status.now - status.started_at)}`, count(status.workers, "worker")));
+  const kept = `The prompts and answers of the last ${count(status.capture, "call")}${status.workers > 1 ? " of each worker" : ""} are in memory, for admins to read.`;
+  show("capture", status.capture && [state("warn", "Capture is on."), ` ${kept}`]);
   show("problems", status.problems.map((problem) => html("p.notice", prose(problem))));
 }
 

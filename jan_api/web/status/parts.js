@@ -1,9 +1,10 @@
-// What the gateway is made of: its queue, upstreams, models and MCP servers.
+// What the gateway is made of: its queue, budgets, upstreams, models and MCP servers.
 
-import { dotted, folded, html, meter, prose, show, state } from "./dom.js";
-import { count } from "./format.js";
+import { byId, dotted, folded, html, meter, prose, show, state } from "./dom.js";
+import { count, dollars, moment } from "./format.js";
 
-const MODELS_AT_FIRST = 6;
+const AT_FIRST = 6;
+const NEARLY_SPENT = 0.8;
 const TONES = {
   up: "good",
   loaded: "good",
@@ -23,14 +24,38 @@ export function showParts(status) {
       entry(provider, [provider.kind !== "generic" && provider.kind, place(provider.hosted), count(provider.models, "model"), provider.in_flight && `${provider.in_flight} in flight`]),
     ),
   ];
-  show("queue", list(status.queue.map(load), "No call is waiting for a slot."));
+  showIfAny("queue", status.queue.map(load));
+  showIfAny("budgets", status.budgets.toSorted((a, b) => shareSpent(b) - shareSpent(a)).map(budget), shortList);
   show("upstreams", list(upstreams, "None yet. Add a provider or an engine to the config."));
   show("models", models(status));
-  show("tools", list(status.tool_servers.map(toolServer), "None are configured."));
+  showIfAny("tools", status.tool_servers.map(toolServer));
+}
+
+function showIfAny(id, entries, asList = list) {
+  byId(id).closest(".card").hidden = !entries.length;
+  show(id, asList(entries));
 }
 
 const place = (isHosted) => (isHosted ? "hosted" : "local");
 const list = (entries, nothing) => (entries.length ? html("ul.list", entries) : html("p.empty", nothing));
+
+function shortList(entries, nothing) {
+  const rest = entries.slice(AT_FIRST);
+  return [list(entries.slice(0, AT_FIRST), nothing), rest.length > 0 && folded("rest", `${rest.length} more`, list(rest))];
+}
+
+// A budget of nothing is spent from the start.
+const shareSpent = ({ spent_usd: spent, limit_usd: limit }) => (limit ? spent / limit : 1);
+
+function budget(it) {
+  const [share, isKnown] = [shareSpent(it), it.spent_usd !== null];
+  const amounts = `${isKnown ? dollars(it.spent_usd) : "unknown"} of ${dollars(it.limit_usd)}`;
+  const period = it.per === "day" ? "today" : `until ${moment(it.resets_at, { month: "short", day: "numeric" })}`;
+  let tone = share < NEARLY_SPENT ? "strong" : "warn";
+  if (share >= 1) tone = "bad";
+  const head = html("div.line", html("p.name", it.name), html("span.amount", amounts));
+  return html("li", head, html("p.note", dotted(it.kind, period, share >= 1 && "used up")), isKnown && meter(share, tone));
+}
 
 function load({ model, slots, running, waiting }) {
   const use = slots ? `${running} of ${count(slots, "slot")} in use` : `${running} running`;
@@ -59,8 +84,7 @@ function models(status) {
   const local = new Map(status.engines.flatMap((engine) => engine.models.map((model) => [model.id, model])));
   const isActive = (model) => Number(Boolean(TONES[local.get(model.id)?.state]));
   const entries = status.models.toSorted((a, b) => isActive(b) - isActive(a)).map((model) => modelEntry(model, local.get(model.id)));
-  const rest = entries.splice(MODELS_AT_FIRST);
-  return [list(entries, "No model is available."), rest.length > 0 && folded("other-models", `${rest.length} more`, list(rest))];
+  return shortList(entries, "No model is available.");
 }
 
 function modelEntry({ id, owned_by, is_empty: isEmpty, is_hosted: isHosted, context_window: size }, local) {

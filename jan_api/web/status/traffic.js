@@ -1,8 +1,8 @@
 // The tables of requests and of usage.
 
 import { byId, dotted, having, html, meter, prose, set, show, table } from "./dom.js";
-import { CLIENT_LEFT, VERDICTS, age, compact, count, duration, moment, tokensOf, whole } from "./format.js";
-import { outcomeOf } from "./trace.js";
+import { CLIENT_LEFT, age, compact, costOf, costOfCall, duration, moment, tally, tokensOf, toolCalls, whole } from "./format.js";
+import { isLive, outcomeOf } from "./trace.js";
 
 const ROWS_AT_FIRST = 8;
 
@@ -30,32 +30,22 @@ function requestRows(call, status) {
     !`/${model}`.endsWith(`/${call.model_asked}`) && call.model_asked,
     call.route,
     call.queued_ms && !call.is_queued && `queued ${duration(call.queued_ms)}`,
-    call.tool_calls && count(call.tool_calls, "tool call") + verdicts(call),
+    toolCalls(call),
   );
+  // A call that was free says nothing of it.
+  const cost = call.cost_nanos !== 0 && costOfCall(call).replace("unknown", "cost unknown");
   const row = html(
     "tr",
     html("td", outcomeOf(call)),
     html("td", having(html("button.name", model || "no model"), { "aria-haspopup": "dialog" }), html("p.note", notes)),
     html("td", call.key_name || "–"),
-    html("td", tokensOf(call) ? `${compact(call.input_tokens)} → ${compact(call.output_tokens)}` : "–"),
+    html("td", tokensOf(call) ? `${compact(call.input_tokens)} → ${compact(call.output_tokens)}` : "–", cost && html("p.note.cost", cost)),
     html("td", duration(call.duration_ms), call.first_token_ms !== null && html("p.note", `first ${duration(call.first_token_ms)}`)),
-    html("td.quiet", "is_queued" in call ? "now" : `${age(status.now - call.ended_at)} ago`),
+    html("td.quiet", isLive(call) ? "now" : `${age(status.now - call.ended_at)} ago`),
   );
   const lines = causes(call);
   const reason = lines.length > 0 && html("tr.reason", html("td"), having(html("td", lines), { colspan: 5 }));
   return having(html("tbody", row, reason), { "data-key": call.id });
-}
-
-// Each distinct text once, with the number of times that it came.
-function tally(texts) {
-  const times = new Map();
-  for (const text of texts) times.set(text, (times.get(text) ?? 0) + 1);
-  return [...times];
-}
-
-function verdicts({ approvals }) {
-  if (!approvals) return "";
-  return `, ${tally(approvals.split(",")).map(([verdict, times]) => `${times} ${VERDICTS[verdict].words}`).join(", ")}`;
 }
 
 // Why each attempt failed; and why the call did, unless that says no more.
@@ -78,9 +68,10 @@ export function showUsage(usage, byModel) {
       html("td", group.input_tokens ? `${Math.round((100 * group.cached_tokens) / group.input_tokens)}%` : "–"),
       html("td", whole(group.requests)),
       html(group.errors ? "td" : "td.quiet", whole(group.errors)),
+      html(group.cost_usd ? "td" : "td.quiet", costOf(group)),
     ),
   );
-  const headings = [byModel ? "Model" : "Key", "Share", "Tokens", "Cached", "Requests", "Failed"];
+  const headings = [byModel ? "Model" : "Key", "Share of tokens", "Tokens", "Cached", "Requests", "Failed", "Cost"];
   const isWhole = groups.reduce((sum, group) => sum + group.requests, 0) === usage.total.requests;
   const period = `since ${moment(usage.since, { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" })} UTC`;
   show("traffic-period", period);

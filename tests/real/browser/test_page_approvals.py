@@ -122,6 +122,21 @@ def test_a_button_that_has_just_come_under_the_pointer_counts_no_press(page, des
     expect(card(page, "second")).to_contain_text("Allowed")
 
 
+def test_a_button_that_a_dialog_has_just_uncovered_counts_no_press(page, desk):
+    desk.ask("first")
+    page.clock.install(time=0)
+    open_status(page, desk.gateway)
+    allow = card(page, "first").get_by_role("button", name="Allow")
+    expect(allow).to_be_enabled()
+    page.locator("#requests .name").first.click()
+    page.clock.pause_at(1000)
+    page.clock.run_for(100)
+    page.keyboard.press("Escape")
+    allow.dispatch_event("click")
+    expect(card(page, "first")).to_contain_text("This had just moved")
+    assert list(desk.waiting()) == ["first"]
+
+
 def test_on_a_phone_a_refusal_shows_beside_its_button(new_page, desk):
     page = new_page(**PHONE)
     desk.ask("line\n" * 60, "last")

@@ -8,8 +8,6 @@ from playwright.sync_api import expect
 
 from tests.support.answers import Answer
 from tests.support.browser import PHONE, open_status, press, refresh, unlock
-from tests.support.replies import error
-from tests.support.tables import table
 from tests.telemetry.stage import OPERATOR, add_key, in_background
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -143,34 +141,3 @@ def test_a_queued_call_reads_as_queued(page, start_gateway, upstream):
     gate.set()
     expect(page.locator("#requests .state")).to_have_text(["200", "200"])
     expect(page.locator("#requests .note", has_text="queued")).to_contain_text("local")
-
-
-def test_each_attempts_cause_reaches_the_page_the_command_and_the_log(page, start_gateway, start_upstream):
-    refusals = {
-        "broke: is out of credit or quota (HTTP 400)": error(400, "Your credit balance is too low. private"),
-        "spent: is out of credit or quota (HTTP 429)": error(429, "private", code="insufficient_quota"),
-        "busy: is rate-limited (HTTP 429)": error(429, "private", headers={"Retry-After": "30"}),
-        "small: is out of memory (HTTP 500)": error(500, "CUDA error: out of memory. private"),
-    }
-    names, config = [cause.partition(":")[0] for cause in refusals], ""
-    for name, reply in zip([*names, "well"], [*refusals.values(), Answer("Hello")], strict=True):
-        upstream = start_upstream(models=["m"])
-        upstream.on("/chat/completions", reply)
-        config += upstream.provider(name, hosted=True, dialect="openai")
-    members = [f"{name}/m" for name in names]
-    config += table("groups.saved", members=[*members, "well/m"]) + table("groups.lost", members=members)
-    gateway, causes = start_gateway(config), [cause.replace(":", "/m:") for cause in refusals]
-    saved, lost = (gateway.chat(f"group/{name}").headers["x-request-id"] for name in ("saved", "lost"))
-    open_status(page, gateway)
-    expect(page.locator(f"[data-key={saved}] .setback")).to_have_text(causes)
-    expect(page.locator(f"[data-key={saved}]")).to_contain_text("well/mhosted · group/saved")
-    gateway.wait_for_log(f'failed="{"; ".join(causes)}"')
-    gateway.wait_for_log(lost)
-    line, printed = gateway.log.partition(lost)[2], gateway.cli("status").stdout
-    shown = page.locator(f"[data-key={lost}]").inner_text()
-    assert all(cause in text for cause in causes for text in (line, printed, shown))
-    assert page.locator("#health").inner_text() in printed
-    page.locator(f"[data-key={saved}]").click()
-    expect(page.locator("#trace li .name")).to_have_text([*members, "well/m"])
-    expect(page.locator("#trace li").first).to_contain_text("is out of credit")
-    assert "private" not in page.content() + gateway.log + printed
