@@ -56,12 +56,16 @@ def test_with_capture_it_has_the_bodies_as_text_and_without_keys(new_page, gatew
 
 
 def test_it_names_what_was_dropped_and_says_when_the_bodies_are_gone(page, gateway):
-    body = {"model": "model", "input": HI, "tools": [{"type": "image_generation"}]}
+    body = {
+        "model": "model",
+        "input": HI,
+        "tools": [{"type": "function", "name": "read"}, {"type": "web_search"}],
+    }
     reply = gateway.post("/responses", body)
     gateway.chat()
     gateway.chat()
     trace = open_trace(page, gateway, reply)
-    expect(trace.locator("dt:text('Dropped') + dd")).to_have_text(reply.headers["x-jan-dropped"])
+    expect(trace.locator("dt:text('Dropped') + dd")).to_have_text("web_search")
     expect(trace).to_contain_text("spoken to in chat")
     expect(trace).to_contain_text("Not among those of the last 2 calls")
 
