@@ -13,7 +13,7 @@ import click
 from jan_api import __version__
 
 from . import features, install, machine, peers, routes, scale
-from .endurance import bulk, crowd, idlers, mishaps, storm
+from .endurance import bulk, crowd, idlers, mishaps, sharing, storm
 from .endurance.limits import run_apart
 from .replies import WrongReply
 from .report import print_findings, progress
@@ -22,7 +22,7 @@ from .team import comparison
 from .team.shapes import SHAPES, Shape
 from .workloads import WORKLOADS
 
-_SCENARIOS = ("crowd", "idlers", "storm", "bulk", "mishaps")
+_SCENARIOS = ("crowd", "idlers", "storm", "bulk", "mishaps", "sharing")
 _PARTS = ("peers", "team", "routes", "features", "scale", "endurance")
 
 
@@ -59,6 +59,8 @@ async def _run_part(part: str, rig: Rig, options: Options) -> bool:
         return print_findings("Large requests", await run_apart(bulk.SCENARIOS))
     if part == "mishaps":
         return print_findings("Mishaps", await run_apart(mishaps.SCENARIOS))
+    if part == "sharing":
+        return print_findings("Slots and models that are shared", await run_apart(sharing.SCENARIOS))
     if part == "crowd":
         return print_findings("A full house of streams", await crowd.run(rig, seconds=15))
     if part == "idlers":
@@ -145,7 +147,7 @@ def main(parts: tuple[str, ...], **given: object) -> None:
     """Measure jan-api and print Markdown tables. Exits with 1 if a target is missed or a reply is wrong.
 
     PART is peers (the default), team, routes, features, scale, endurance or all. Endurance is crowd, idlers,
-    storm, bulk and mishaps, which can also be named singly.
+    storm, bulk, mishaps and sharing, which can also be named singly.
     """
     options = Options(**given)  # type: ignore[arg-type]
     named = _PARTS if "all" in parts else parts or ("peers",)
@@ -155,6 +157,8 @@ def main(parts: tuple[str, ...], **given: object) -> None:
         install.install(peer)
     if "team" in chosen:
         comparison.install(options.shapes)
+    if "sharing" in chosen:
+        sharing.install()
     if others:
         machine.leave_the_network()
     # The servers have sessions of their own, so they end only if this process gets to clean up.

@@ -10,7 +10,7 @@ from . import answers, wire
 
 # A client must never notice one of these while its group has a healthy member.
 BEFORE_OUTPUT = (
-    *("reset", "hang_up", "stall", "garbage", "rate_limit", "overloaded"),
+    *("reset", "hang_up", "stall", "garbage", "rate_limit", "overloaded", "proxy"),
     *("empty", "stall_after_head", "garbage_body", "error_first", "flood"),
 )
 AFTER_OUTPUT = ("cut", "reset_later", "stall_later", "early_end", "error_later")
@@ -31,6 +31,7 @@ def _opening_bytes(fault: str, is_stream: bool, preamble: list[bytes], output: l
         "garbage": _GARBAGE,
         "rate_limit": wire.response(429, problem, b"Retry-After: 1\r\nConnection: close\r\n"),
         "overloaded": wire.response(503, problem, b"Connection: close\r\n"),
+        "proxy": wire.response(407, b"", b"Connection: close\r\n"),
         "empty": quiet + wire.LAST_CHUNK,
         "stall_after_head": quiet,
         "garbage_body": head + wire.chunked([b"data: " + _GARBAGE + b"\n\n"]) + wire.LAST_CHUNK,

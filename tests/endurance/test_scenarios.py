@@ -2,7 +2,7 @@
 
 import pytest
 
-from scripts.benchmark.endurance import bulk, crowd, idlers, mishaps, storm
+from scripts.benchmark.endurance import bulk, crowd, idlers, mishaps, sharing, storm
 from scripts.benchmark.endurance.limits import run_apart
 
 pytestmark = pytest.mark.real
@@ -25,6 +25,8 @@ def test_a_storm_of_faults_gives_right_answers_or_errors_and_leaks_nothing(run, 
     assert missed(run(storm.run(rig, requests=3000))) == []
 
 
-@pytest.mark.parametrize("scenario", [*bulk.SCENARIOS, *mishaps.SCENARIOS], ids=lambda it: it.__name__)
+@pytest.mark.parametrize(
+    "scenario", [*bulk.SCENARIOS, *mishaps.SCENARIOS, *sharing.SCENARIOS], ids=lambda it: it.__name__
+)
 def test_the_gateway_stays_up_under_a_cap_on_memory(run, scenario):
     assert missed(run(run_apart([scenario]))) == []

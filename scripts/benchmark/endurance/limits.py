@@ -9,6 +9,8 @@ from ..rig import Contender, Rig
 
 # For each process, and counted as `prlimit --data` does: stacks and all.
 MEMORY_BYTES = 2 * 10**9
+# The least under which a worker takes as many calls as it does by default.
+FULL_HOUSE_BYTES = 44 * 10**8
 _PROGRAM = Path(sys.executable).with_name("jan-api")
 
 

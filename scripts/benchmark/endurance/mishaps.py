@@ -88,8 +88,8 @@ async def cleaned_folder(rig: Rig) -> list[Finding]:
 
 async def pause(rig: Rig) -> list[Finding]:
     """The upstream sleeps too, so each call's timeout would have run out by the wall clock."""
-    timeouts = "first_token_timeout = 20\nidle_timeout = 20\n"
-    ours = await start_capped(rig, rig.provider("impatient", "impatient") + timeouts)
+    settings = "first_token_timeout = 20\nidle_timeout = 20\nslots = 10\n"
+    ours = await start_capped(rig, rig.provider("impatient", "impatient") + settings)
     scripts = [Script(shape="held"), Script(count=3, pace=7.0)] * 5
     with contextlib.ExitStack() as connections:
         streams = [
@@ -97,6 +97,9 @@ async def pause(rig: Rig) -> list[Finding]:
             for it in scripts
         ]
         await asyncio.gather(*(it.begun.wait() for it in streams))
+        # This one waits for a slot.
+        waiting = connections.enter_context(Connection(ours.address))
+        streams.append(await waiting.send(_chat(Script(), model="impatient")))
         await asyncio.sleep(6)
         with paused(rig.upstream.meter.processes()[0]):
             with contextlib.ExitStack() as asleep:

@@ -8,7 +8,8 @@ from ..client import Request, ask_once
 from ..report import Finding, at_least, at_most, figure
 from ..rig import Contender, Rig
 from . import crowd, traffic
-from .verdicts import PATIENCE_SECONDS, is_right, tracebacks
+from .limits import FULL_HOUSE_BYTES, start_capped
+from .verdicts import PATIENCE_SECONDS, is_right, slots_in_use, tracebacks
 
 # For bounded caches, and for gaps in the heap.
 _SPARE_MEGABYTES = 30
@@ -24,7 +25,7 @@ class State:
 
 
 async def run(rig: Rig, requests: int, seed: int = 1) -> list[Finding]:
-    ours = await rig.start_ours(traffic.tables(rig))
+    ours = await start_capped(rig, traffic.tables(rig), memory=FULL_HOUSE_BYTES)
     clients = traffic.Traffic(ours.address, seed)
     before = await _observe(rig, ours)
     await clients.send(requests)
@@ -36,14 +37,18 @@ async def run(rig: Rig, requests: int, seed: int = 1) -> list[Finding]:
     return [
         at_least("Requests", outcomes.total(), requests),
         at_least(f"Faults acted out, of {len(faults)} kinds", sum(faults.values()), requests // 10),
-        at_least("Faults that a group failed over from", await _failovers(ours), _FEWEST_FAILOVERS),
+        at_least(
+            "Faults that a group failed over from", await _count(ours, "failovers_total"), _FEWEST_FAILOVERS
+        ),
+        at_least("Calls that waited for a slot", await _count(ours, "queue_wait_seconds_count"), 1),
         at_least("Right answers", outcomes["right"], requests // 2),
         Finding("Well-formed errors where no upstream could answer", figure(outcomes["error"])),
         Finding("Clients that left", figure(outcomes["left"])),
         at_most("Errors although a healthy upstream could answer", outcomes["avoidable"], 0),
         at_most("Wrong, cut or malformed replies", outcomes["wrong"], 0),
         at_most("Upstream calls still open afterwards", after.upstream_calls, 0),
-        at_least("Slots free afterwards", sum(map(is_right, streams)), crowd.STREAMS),
+        await slots_in_use(ours),
+        at_least("Streams that could be open at once afterwards", sum(map(is_right, streams)), crowd.STREAMS),
         at_most("Threads afterwards", after.threads, before.threads),
         at_most("Sockets and files afterwards", after.open_files, before.open_files),
         at_most("Growth of memory (RSS)", after.megabytes - before.megabytes, _SPARE_MEGABYTES, "MB"),
@@ -51,11 +56,9 @@ async def run(rig: Rig, requests: int, seed: int = 1) -> list[Finding]:
     ]
 
 
-async def _failovers(ours: Contender) -> int:
+async def _count(ours: Contender, metric: str) -> int:
     metrics = (await ask_once(ours.address, Request("/metrics"))).body.decode().splitlines()
-    return round(
-        sum(float(line.split()[-1]) for line in metrics if line.startswith("jan_api_failovers_total"))
-    )
+    return round(sum(float(line.split()[-1]) for line in metrics if line.startswith(f"jan_api_{metric}")))
 
 
 async def _observe(rig: Rig, ours: Contender) -> State:

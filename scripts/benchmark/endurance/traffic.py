@@ -14,6 +14,8 @@ from ..script import Script
 CLIENTS = 32
 # A member that has failed is passed over for a while, so it takes many to keep faults coming in groups.
 _FAULTY_PROVIDERS = 60
+# It has so few slots that calls wait for them, and leave or time out while they do.
+_NARROW = "faulty-narrow"
 _HEALTHY = (prompts.MODEL, ANTHROPIC_MODEL)
 _FAULTS = (*faults.BEFORE_OUTPUT, *faults.AFTER_OUTPUT)
 # These take a second, or tens of megabytes, each.
@@ -23,9 +25,11 @@ _EXAMPLES = 5
 
 def tables(rig: Rig) -> str:
     """Each faulty provider can be called by itself, or in a group in front of a healthy one."""
-    return "".join(
+    timeouts = "first_token_timeout = 1\nidle_timeout = 1\n"
+    narrow = rig.provider("narrow", _NARROW, path="/faulty") + f"{timeouts}slots = 2\n"
+    return narrow + "".join(
         rig.provider(f"faulty{number}", f"faulty-{number}", ("openai", "anthropic")[number % 2], "/faulty")
-        + "first_token_timeout = 1\nidle_timeout = 1\n"
+        + timeouts
         + f'[groups.g{number}]\nmembers = ["faulty-{number}", "{_HEALTHY[number // 2 % 2]}"]\n'
         for number in range(_FAULTY_PROVIDERS)
     )
@@ -64,6 +68,8 @@ class Traffic:
     def _plan(self) -> Plan:
         chance, number = self._random, self._random.randrange(_FAULTY_PROVIDERS)
         model = chance.choice([chance.choice(_HEALTHY), f"faulty-{number}", f"group/g{number}"])
+        if chance.random() < 0.05:
+            model = _NARROW
         stream, leaves = chance.random() < 0.6, chance.random() < 0.1
         fault = chance.choices(_FAULTS, _WEIGHTS)[0] if chance.random() < 0.6 else "none"
         if leaves and chance.random() < 0.3:

@@ -1,7 +1,7 @@
 """Checks that the scenarios share."""
 
 from .. import replies
-from ..client import Exchange
+from ..client import Exchange, Request, ask_once
 from ..report import Finding, at_most, progress
 from ..rig import Contender
 
@@ -19,6 +19,12 @@ def is_right(exchange: Exchange) -> bool:
 
 def refused(exchange: Exchange) -> bool:
     return exchange.is_complete and exchange.status == 503 and "retry-after" in exchange.headers
+
+
+async def slots_in_use(ours: Contender) -> Finding:
+    """For a gateway that has no call left."""
+    loads = replies.check_status(await ask_once(ours.address, Request("/status/data")))["queue"]
+    return at_most("Calls left in the queue", sum(it["running"] + it["waiting"] for it in loads), 0)
 
 
 def tracebacks(ours: Contender) -> Finding:
