@@ -4,12 +4,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import quote
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from flask import request
 from werkzeug.datastructures import EnvironHeaders
 
 from jan_api.access.keys import Caller
@@ -19,7 +19,7 @@ from jan_api.runtime.open_calls import client_left
 from jan_api.runtime.state import Runtime
 
 PROBES = ("/health", "/ready")
-_KEY = "jan_api.context"
+_current: ContextVar[RequestContext] = ContextVar("jan_api.context")
 _quote_name = lru_cache(partial(quote, safe="/:@+=,"))
 
 
@@ -93,8 +93,7 @@ class RequestContext:
 
 
 def current_context() -> RequestContext:
-    context: RequestContext = request.environ[_KEY]
-    return context
+    return _current.get()
 
 
 class _Closing:
@@ -117,7 +116,8 @@ class _Closing:
 def with_contexts(app: WSGIApplication, runtime: Runtime) -> WSGIApplication:
     def serve(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         environ["PATH_INFO"] = _route_path(environ.get("PATH_INFO", ""), runtime.config.server.prefix)
-        context = environ[_KEY] = RequestContext(runtime, environ)
+        context = RequestContext(runtime, environ)
+        token = _current.set(context)
 
         def start(
             status: str, headers: list[tuple[str, str]], exc_info: Any = None
@@ -132,8 +132,7 @@ def with_contexts(app: WSGIApplication, runtime: Runtime) -> WSGIApplication:
             context.close()
             raise
         finally:
-            # Breaks a reference cycle, so that the request's memory is freed at once.
-            del environ[_KEY]
+            _current.reset(token)
 
     return serve
 

@@ -43,8 +43,18 @@ class _NoSessions(SessionInterface):
 
 
 class PostResponse(Response):
-    """A 200 to a POST. Werkzeug would copy its headers, to adapt them to any method and status."""
+    """A 200 to a POST. Werkzeug would check and copy its headers, to suit any method and status."""
+
+    default_mimetype = None
+    automatically_set_content_length = False
+
+    def __init__(self, body: bytes | Iterable[bytes], content_type: str) -> None:
+        super().__init__(body)
+        self._type = content_type
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        start_response(self.status, [*self.headers])
+        headers = [("Content-Type", self._type), *self.headers]
+        if type(self.response) is list:
+            headers.append(("Content-Length", str(sum(map(len, self.response)))))
+        start_response(self.status, headers)
         return self.response  # type: ignore[return-value]
