@@ -195,10 +195,10 @@ def metrics_text(runtime: Runtime) -> bytes:
 
 def _problems(runtime: Runtime, answers: Sequence[Pulse | None]) -> list[str]:
     problems = list(dict.fromkeys(problem for answer in answers if answer for problem in answer.problems))
-    if len(answers) > 1 and not runtime.config.server.redis_url and (names := runtime.keyring.limited_keys()):
+    if len(answers) > 1 and not runtime.config.server.redis_url and (names := runtime.limited()):
         problems.append(
-            f"Keys with limits are refused ({', '.join(names[:5])}), because several workers can count "
-            "them only through Redis. Set `server.redis_url`, or run one worker."
+            f"Keys and providers with limits are refused ({', '.join(names[:5])}), because several workers "
+            "can count them only through Redis. Set `server.redis_url`, or run one worker."
         )
     if silent := answers.count(None):
         problems.append(

@@ -98,6 +98,11 @@ class Runtime:
         budgets += map(key_budget, self.keyring.clients())
         return [self.limits.describe(budget) for budget in budgets if budget]
 
+    def limited(self) -> list[str]:
+        """The keys and providers that several workers can count only through Redis."""
+        providers = [name for name, it in self.config.providers.items() if it.budget is not None]
+        return [*self.keyring.limited_keys(), *providers]
+
     def locate(self, target: Target, call: Call) -> Generator[None, None, tuple[Upstream, str]]:
         """The server behind a target and the id to send it, once a managed engine has loaded the model."""
         if target.upstream:

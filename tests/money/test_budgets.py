@@ -206,6 +206,7 @@ def test_several_workers_without_redis_pass_over_a_provider_with_a_budget(start_
     gateway = start_gateway(config(cloud, box, budget=5), args=["--workers", "2"])
     reply = gateway.chat("paid")
     assert (reply.status_code, "redis_url" in message(reply)) == (503, True)
+    assert "(cloud)" in gateway.get("/status/data").json()["problems"][0]
     assert gateway.chat("group/paid-first").headers["x-jan-model"] == "box/free"
 
 
