@@ -36,6 +36,8 @@ class Quirks(Struct, frozen=True, kw_only=True):
     reasoning_field: Literal["reasoning_content", "reasoning"] = "reasoning_content"
     call_id_pattern: str = r".+"
     signs_calls: bool = False
+    # False for a template that shows only the first call of a turn, or refuses more.
+    parallel_calls: bool = True
     vision: bool = True
     # It reads WebP and GIF too, beside PNG and JPEG. Past `max_images`, the oldest are left out.
     web_images: bool = True
@@ -44,6 +46,8 @@ class Quirks(Struct, frozen=True, kw_only=True):
     document_urls: bool = True
     blank_text: bool = True
     media_in_results: bool = False
+    # The first turn after the system prompt has to be the user's.
+    user_first: bool = False
     needs_user_turn: bool = False
     # It refuses reasoning in the history unless that has its own signature.
     checks_signatures: bool = False

@@ -10,7 +10,7 @@ from msgspec import Struct
 from jan_api.conversation import OutputFormat, Tool, ToolCall
 from jan_api.events import StopReason
 from jan_api.repairs.arguments import LONGEST_CALL, CallRepair
-from jan_api.repairs.markup import MarkupCalls
+from jan_api.repairs.markup import OPENERS, MarkupCalls
 from jan_api.repairs.text import PlainJson, StopSequences
 from jan_api.repairs.tools import fit_name
 from jan_api.repairs.validation import is_valid
@@ -99,6 +99,11 @@ def _spelling(name: str) -> str:
     return _SEPARATORS.sub("", name).casefold()
 
 
+def _is_prose(text: str) -> bool:
+    """Whether a text that was cut off was not on its way to JSON, or to a call."""
+    return text.lstrip()[:1].isalpha() and not any(mark in text for mark in ("```", *OPENERS))
+
+
 class TextRepair:
     """The text of one answer on its way to the client: to its stop, less any calls, out of its fence."""
 
@@ -156,6 +161,8 @@ class TextRepair:
             text = self._json.feed(text)
             if is_last_word and not calls:
                 self._settle_json(self._json)
+            elif reason == "length" and self._answer.expected.checks_format and not self._has_calls:
+                self._answer.misses_format |= _is_prose(self._json.text())
             text += self._json.flush()
         return text, calls
 

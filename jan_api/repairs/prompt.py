@@ -13,7 +13,7 @@ from jan_api.repairs.content import ContentRepair, lift_media
 from jan_api.repairs.schemas import repair_schema
 from jan_api.repairs.text import can_watch, too_many_stops
 from jan_api.repairs.tools import fit_tools
-from jan_api.repairs.turns import alternate_roles, fit_ending, pair_results
+from jan_api.repairs.turns import alternate_roles, fit_ending, open_with_user, pair_results, split_calls
 from jan_api.wire import encode
 
 
@@ -110,10 +110,14 @@ def _fit_stops(repaired: Repaired, quirks: Quirks, *, is_engine: bool) -> None:
 
 def _fit_turns(messages: list[Message], quirks: Quirks, *, is_plain: bool) -> list[Message]:
     messages = fit_calls(pair_results(messages), quirks)
+    if not quirks.parallel_calls:
+        messages = split_calls(messages)
     if not (is_plain or quirks.media_in_results):
         messages = lift_media(messages)
     if not quirks.free_turns:
         messages = alternate_roles(messages, quirks)
+    if quirks.user_first:
+        messages = open_with_user(messages)
     if quirks.needs_user_turn and count_system(messages) == len(messages):
         messages = [replace(message, role="user") for message in messages]
     return fit_ending(messages, quirks)

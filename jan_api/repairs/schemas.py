@@ -42,6 +42,8 @@ _GEMINI_KEYWORDS = _STRUCTURE_KEYWORDS | {
     *("minProperties", "maxProperties", *_BOUNDS),
 }
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
+# To a grammar, {} would mean only objects.
+_ANY_ITEM = {"type": ["string", "number", "boolean", "object", "array", "null"]}
 
 _ROOT_COMBINERS = frozenset({"anyOf", "oneOf", "allOf", "$ref"})
 # What Anthropic's structured output refuses, and the formats that it takes.
@@ -120,6 +122,8 @@ class _Repair:
             if depth and self._style == "llama.cpp":
                 # Its grammar takes listed properties to be the only ones, and would allow nothing but {}.
                 node.setdefault("additionalProperties", True)
+        if self._style == "llama.cpp" and node.get("type") == "array" and "prefixItems" not in node:
+            node["items"] = _fit_items(node.get("items", _ANY_ITEM))
 
     def _fit_grammar(self, node: Json) -> None:
         if node.get("format") in _GRAMMAR_BREAKING_FORMATS:
@@ -144,6 +148,13 @@ def _correct(node: Json) -> None:
     # Go writes an empty list as null, and the oldest draft of JSON Schema had a boolean here.
     if type(node.get("required", [])) is not list:
         del node["required"]
+
+
+def _fit_items(items: Any) -> Any:
+    """On llama-server, gpt-oss's template fails without `items`, and Gemma 4's on a list of types there."""
+    if type(items) is dict and items.keys() == {"type"} and type(items["type"]) is list:
+        return {"anyOf": [{"type": name} for name in items["type"]]}
+    return items
 
 
 def _use_basic_keywords(node: Json) -> None:

@@ -72,6 +72,29 @@ def _answer(calls: list[str], after: list[Message]) -> list[Message]:
     return [it for it in added if it.blocks] + [message for message in after if message.role != "tool"]
 
 
+def split_calls(messages: list[Message]) -> list[Message]:
+    """Each call gets a turn of its own, followed by its result. Expects them to be paired."""
+    split: list[Message] = []
+    for message in messages:
+        if message.role != "tool" or len(message.blocks) < 2:
+            split.append(message)
+            continue
+        asking = split.pop()
+        said = [block for block in asking.blocks if type(block) is not ToolCall]
+        calls = [block for block in asking.blocks if type(block) is ToolCall]
+        for call, result in zip(calls, message.blocks, strict=True):
+            split += Message("assistant", [*said, call]), Message("tool", [result])
+            said = []
+    return split
+
+
+def open_with_user(messages: list[Message]) -> list[Message]:
+    at = count_system(messages)
+    if at < len(messages) and messages[at].role == "user":
+        return messages
+    return [*messages[:at], Message("user", [Text("Begin.")]), *messages[at:]]
+
+
 def alternate_roles(messages: list[Message], quirks: Quirks) -> list[Message]:
     """One system message, first. Later ones become user text in place, which keeps the prompt cache."""
     if _alternates(messages, quirks):

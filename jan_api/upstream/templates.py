@@ -15,6 +15,7 @@ _STRING = r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?"""
 _TAG = re.compile(rf"""\{{#.*?(?:#\}}|\Z)|\{{[{{%]((?:{_STRING}|(?![%}}]\}}).)*+)""", re.DOTALL)
 _STRINGS = re.compile(_STRING, re.DOTALL)
 _TOOLS = re.compile(r"(?<![\w.])tools\b")
+_FIRST_CALL = re.compile(r"""tool_calls(?:["']\])?\[0\]""")
 _FALLS_BACK = re.compile(r"""else\s*+["']""")
 
 
@@ -26,6 +27,9 @@ def read_template(template: str | None) -> tuple[Lesson, ...]:
     lessons: list[Lesson] = []
     if not any(_TOOLS.search(_STRINGS.sub("", tag)) for tag in tags):
         lessons += NO_TOOLS
+    loops = (tag for tag in tags if tag.lstrip("-+ ").startswith("for "))
+    if any(map(_FIRST_CALL.search, tags)) and not any("tool_calls" in tag for tag in loops):
+        lessons.append(Lesson("parallel_calls", False))
     if taken := _efforts_of([tag for tag in tags if "effort" in tag]):
         if any("enable_thinking" in tag for tag in tags):
             taken.add("none")

@@ -10,10 +10,13 @@ import pydantic
 import pytest
 
 from tests.real.test_agents import turns
+from tests.repairs.test_answers import Way, log_line
 from tests.support import kit
 from tests.support.agents import project_folder, run_agent
 from tests.support.answers import Answer, Use
 from tests.support.gateway import HI
+from tests.support.tables import table
+from tests.tools.rig import McpServer
 
 CUES = {
     "Stop": Answer(
@@ -55,6 +58,39 @@ def test_the_agents_sdk_calls_its_tool_and_gets_its_output_type(gateway):
     assert (asyncio.run(run("How is Oslo?")), asked) == (Forecast(sky="cloudy"), ["Oslo"])
 
 
+@pytest.mark.parametrize("stream", [True, False])
+def test_an_answer_beside_tools_that_misses_the_schema_is_asked_for_again(stream, start_llama, start_gateway):
+    llama = start_llama(kit.gguf("smol"), "--chat-template-file", kit.chat_templates() / "qwen2_5.jinja")
+    gateway = start_gateway(llama.provider("llama-chat"))
+    schema = Forecast.model_json_schema() | {"additionalProperties": False}
+    wanted = {"type": "json_schema", "json_schema": {"name": "sky", "schema": schema}}
+    way = Way(gateway, "chat", "chat", stream)
+    seen = way.ask("llama", "tools", response_format=wanted, temperature=0, max_tokens=40)
+    assert Forecast.model_validate_json(seen.text)
+    assert "json_retry" in log_line(gateway, way.response)
+
+
+def test_the_tool_loop_runs_a_repaired_call(tmp_path, start_llama, start_gateway):
+    markup = '<tool_call>{"name": "Add", "arguments": {"a": "2", "b": 3.0}}</tool_call>'
+    llama = start_llama(kit.puppet(Answer(markup), Answer("The sum is five.")), "--skip-chat-parsing")
+    server = McpServer(tmp_path, "stdio")
+    config = table("server", api_key="operator") + table("tools.servers.test", **server.settings)
+    gateway = start_gateway(config + llama.provider())
+
+    response = gateway.post("/orchestrations", {"model": "model", "messages": HI})
+
+    assert response.json()["choices"][0]["message"]["content"] == "The sum is five."
+    assert " repairs=call_markup,tool_name,argument_types" in log_line(gateway, response)
+
+
+def test_a_message_starts_with_the_engines_own_count(gateway):
+    start, *_, last, _ = gateway.anthropic().messages.create(
+        model="model", messages=HI, max_tokens=2, stream=True
+    )
+    counts = [it.input_tokens + (it.cache_read_input_tokens or 0) for it in (start.message.usage, last.usage)]
+    assert counts[0] == counts[1]
+
+
 def test_a_stop_sequence_in_the_reasoning_does_not_end_the_answer(gateway):
     asked = {"model": "model", "messages": [{"role": "user", "content": "Stop"}], "max_tokens": 2000}
     whole = gateway.openai().chat.completions.create(**asked)
@@ -75,6 +111,8 @@ def test_embeddings_have_their_dimensions_and_a_long_input_is_named(gateway):
     assert short == pytest.approx([value / math.hypot(*whole[:128]) for value in whole[:128]], abs=1e-6)
     with pytest.raises(openai.BadRequestError, match=r"`input\[1\]` is too long: 602 tokens > 512"):
         create(model="minilm", input=["information " * 400, "a " * 600, "A cat"])
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        create(model="minilm", input=[[32, 8415]])
 
 
 @pytest.mark.parametrize("dialect", ["auto", "anthropic"])

@@ -60,6 +60,12 @@ def test_the_client_gets_the_call_that_was_meant(engine, cue, gateway):
         assert "tool_call" not in seen.text
 
 
+@pytest.mark.parametrize("engine", ["ollama", "raw"])
+def test_a_schema_does_not_silence_the_tools(engine, gateway):
+    way, messages = Way(gateway, "chat", "chat", True), [{"role": "user", "content": "slip-types"}]
+    assert way.ask(engine, "tools", "format", messages=messages).calls == [("Read", RIGHT)]
+
+
 def test_a_call_that_ollama_drops_in_mid_stream_is_an_error_and_the_next_try_has_it(gateway):
     messages = [{"role": "user", "content": "slip-after-reasoning"}]
     asked = {"model": "ollama-chat/unknown", "messages": messages}

@@ -147,5 +147,15 @@ def test_anything_else_that_was_to_be_json_stays(answer):
     assert read(JSON, answer) == (answer, [])
 
 
+@pytest.mark.parametrize(
+    ("answer", "misses"), [("Well, I", True), ('{"a', False), ("", False), ("So:\n<tool_call>{", False)]
+)
+def test_an_answer_that_was_cut_off_is_asked_for_again_only_if_it_is_prose(answer, misses):
+    repair = AnswerRepair(Expected(output_format=OutputFormat(), checks_format=True), [])
+    text = repair.text()
+    assert text.feed(answer) + text.finish("length")[0] == answer
+    assert repair.misses_format == misses
+
+
 def test_plain_json_is_not_held_back():
     assert [*map(AnswerRepair(JSON, []).text().feed, ["\n", '{"a"', ": 1}"])] == ["", '\n{"a"', ": 1}"]
