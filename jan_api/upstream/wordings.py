@@ -185,6 +185,17 @@ WORDINGS = (
     # Tools
     Wording(r"does not support tools", "Ollama: its source", "tools"),
     Wording(r"requires --(enable-auto-tool-choice|tool-call-parser)", "vLLM: its source", "tools"),
+    Wording(
+        r"no user query found|no first user message|roles must alternate",
+        "Qwen, Llama, Mistral, Gemma: their templates",
+        teaches=("user_first", True),
+    ),
+    Wording(r"roles must alternate", "Mistral: its templates", teaches=("user_after_tool", False)),
+    Wording(
+        r"call ids should be alphanumeric strings with length 9",
+        "Mistral: its templates",
+        teaches=("call_id_pattern", r"[A-Za-z0-9]{9}"),
+    ),
     Wording(r"^Ollama has dropped", "dialects/ollama/upstream.py", teaches=("drops_calls", True)),
     Wording(
         r"endpoints found that support tool use|requires --jinja",
