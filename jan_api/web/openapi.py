@@ -22,6 +22,14 @@ _MODEL_PATTERNS = {
     "/audio/speech": r"\btts\b|kokoro",
     "/images/generations": r"\bimage\b|dall-e|\bflux|stable-diffusion|sdxl",
 }
+# For the routes that pass on more than JSON.
+_ANSWER_TYPES = {
+    **dict.fromkeys(("/audio/transcriptions", "/audio/translations"), ("application/json", "text/*")),
+    "/audio/speech": ("audio/*", "application/octet-stream", "text/event-stream"),
+    **dict.fromkeys(
+        ("/images/generations", "/infill", "/completion"), ("application/json", "text/event-stream")
+    ),
+}
 _STRING: Json = {"type": "string"}
 _INTEGER: Json = {"type": "integer"}
 _NUMBER: Json = {"type": "number"}
@@ -170,6 +178,8 @@ def _model_paths() -> Json:
     paths = {path: _describe(endpoint) for path, endpoint in ENDPOINTS.items()}
     for path, pattern in _MODEL_PATTERNS.items():
         paths[path]["post"]["x-model-pattern"] = pattern
+    for path, types in _ANSWER_TYPES.items():
+        paths[path]["post"]["responses"]["200"]["content"] = {name: {} for name in types}
     return paths | {
         "/responses/{id}": _get(RESPONSES.vendor, "Get a stored response")
         | {"delete": _get(RESPONSES.vendor, "Delete a stored response")["get"]}
