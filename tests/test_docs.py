@@ -34,7 +34,9 @@ def test_links_lead_somewhere(page):
 
 def test_every_page_is_linked_from_an_index():
     indexes = [REPOSITORY / "README.md", REPOSITORY / "docs/clients/README.md"]
-    linked = {(it.parent / link).resolve() for it in indexes for link in re.findall(r"\]\(([^)#]+)", prose(it))}
+    linked = {
+        (it.parent / link).resolve() for it in indexes for link in re.findall(r"\]\(([^)#]+)", prose(it))
+    }
     assert {page for page in PAGES if page not in indexes} - linked == set()
 
 
@@ -51,5 +53,5 @@ CONFIGS = [
 def test_an_example_of_a_config_loads(example, tmp_path, monkeypatch):
     for name in re.findall(r"\$\{(\w+)\}", example):
         monkeypatch.setenv(name, "redis://127.0.0.1:1" if "REDIS" in name else f"value-of-{name}")
-    (tmp_path / "config.toml").write_text(example)
+    (tmp_path / "config.toml").write_text(example.replace('"..."', '"a-key-that-the-reader-makes"'))
     assert isinstance(ConfigSource(tmp_path / "config.toml").load(), Config)
