@@ -13,13 +13,14 @@ from jan_api.conversation import Json
 from jan_api.dialects.ollama import relayed
 from jan_api.dialects.ollama.shapes import STREAM_TYPE, Said, timestamp
 from jan_api.dialects.ollama.write_answer import GenerateWriter
-from jan_api.errors import FieldError, GatewayError
+from jan_api.errors import GatewayError
 from jan_api.gateway.endpoints import ENDPOINTS
 from jan_api.gateway.request import MAX_MODEL_NAME, missing_model
 from jan_api.routing.facts import Candidates, ListedModel
 from jan_api.web.body import read_json
 from jan_api.web.context import RequestContext, current_context
 from jan_api.web.model_routes import call_model
+from jan_api.web.operator import ids_to_unload
 from jan_api.web.rendering import json_response
 from jan_api.wire import NULL, Fields, read_values, take
 
@@ -189,9 +190,7 @@ def _load_or_unload(context: RequestContext, fields: Fields, said: Json) -> Resp
     if unloads and not context.caller.admin:
         raise GatewayError(403, "Only the operator's key, or an admin's, may unload a model.")
     if unloads:
-        if not (ids := [target.name for target in candidates.targets if target.upstream is None]):
-            raise FieldError("model", "is not run by the gateway, so only its own server can unload it")
-        context.runtime.engines.unload(ids, _UNLOAD_SECONDS)
+        context.runtime.engines.unload(ids_to_unload(candidates), _UNLOAD_SECONDS)
     head = {"model": name, "created_at": timestamp()}
     return json_response(head | said | {"done": True, "done_reason": "unload" if unloads else "load"})
 

@@ -8,6 +8,7 @@ from werkzeug.exceptions import NotFound
 
 from jan_api.errors import FieldError, GatewayError
 from jan_api.gateway.request import MAX_MODEL_NAME
+from jan_api.routing.facts import Candidates
 from jan_api.runtime import report
 from jan_api.runtime.trace import find_trace
 from jan_api.web.body import read_json
@@ -104,13 +105,16 @@ def unload() -> Response:
         raise FieldError("model", "must be a string") from None
     ids = list(runtime.engines.models())
     if name is not None:
-        targets = runtime.catalog.resolve(name[:MAX_MODEL_NAME], context.caller).targets
-        ids = [target.name for target in targets if target.upstream is None]
-        if not ids:
-            raise FieldError("model", "is not run by the gateway, so only its own server can unload it")
+        ids = ids_to_unload(runtime.catalog.resolve(name[:MAX_MODEL_NAME], context.caller))
     has_gone = runtime.engines.unload(ids, _UNLOAD_SECONDS)
     gone, busy = ([it for it in has_gone if has_gone[it] is state] for state in (True, False))
     return json_response({"unloaded": gone, "busy": busy})
+
+
+def ids_to_unload(candidates: Candidates) -> list[str]:
+    if ids := [target.name for target in candidates.targets if target.upstream is None]:
+        return ids
+    raise FieldError("model", "is not run by the gateway, so only its own server can unload it")
 
 
 @blueprint.after_request
