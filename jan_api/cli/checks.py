@@ -74,7 +74,7 @@ def check_config(config: Config) -> list[Finding]:
     inventory = take_inventory(config)
     # From here on, whatever would be logged is in the findings.
     logging.getLogger("jan_api").addHandler(logging.NullHandler())
-    models = {name: _foreseen(spec) for name, spec in inventory.models.items()}
+    models = {name: LocalModel.of(spec, spec.traits) for name, spec in inventory.models.items()}
     catalog = Catalog(config, lambda: models, kept_ids=KeptIds(config.server.data_dir, saves=False))
     providers = {
         name: _ProviderCheck(upstream, config.models) for name, upstream in catalog.upstreams.items()
@@ -96,13 +96,6 @@ def check_config(config: Config) -> list[Finding]:
         details = f"{folder} does not exist; correct server.jan_data_dir"
         findings.append(Finding("folder", "Jan", "down", details))
     return findings
-
-
-def _foreseen(spec: ModelSpec) -> LocalModel:
-    traits = msgspec.structs.asdict(spec.traits)
-    return LocalModel(
-        id=spec.id, kind=spec.kind, embedding=spec.embedding, is_discovered=spec.is_discovered, **traits
-    )
 
 
 def _check_tool_servers(toolbox: Toolbox) -> Iterator[Finding]:

@@ -53,15 +53,23 @@ class LocalModel(Traits, frozen=True, kw_only=True):
     embedding: bool = False
     is_discovered: bool = False
     is_loaded: bool = False
-    # How many models its engine keeps loaded. None is no limit.
-    room: int | None = None
+
+    @classmethod
+    def of(cls, spec: ModelSpec, traits: Traits, *, is_loaded: bool = False) -> "LocalModel":
+        return cls(
+            id=spec.id,
+            kind=spec.kind,
+            embedding=spec.embedding,
+            is_discovered=spec.is_discovered,
+            is_loaded=is_loaded,
+            **asdict(traits),
+        )
 
 
 class _Wait:
     """The requests that wait for one model."""
 
-    def __init__(self, load: Load) -> None:
-        self.load = load
+    def __init__(self) -> None:
         self.outcome: Outcome | None = None
         self.sleepers: dict[Call, threading.Event] = {}
         self.has_lost_a_supervisor = False
@@ -140,17 +148,16 @@ class LocalEngines:
         engines = (engine for engine in self.status() if engine["state"] != "down")
         return any(model["state"] != "failed" for engine in engines for model in engine["models"])
 
-    def acquire(self, model_id: str, call: Call, instead_of: str = "") -> Generator[None, None, ModelAddress]:
+    def acquire(self, model_id: str, call: Call) -> Generator[None, None, ModelAddress]:
         """Yields ticks until the model is loaded. A load goes on when its client leaves.
 
         No worker can unload it until the call's open attempt has ended, or with none open, the call.
-        If a model has to make room, that is `instead_of`, unless another worker is using it.
         """
         with self._lock:
             if address := self._leases.open.get(model_id):
                 self._leases.hold(call, address)
                 return address
-            wait, wake = self._join_wait(Load(model_id, instead_of), call)
+            wait, wake = self._join_wait(model_id, call)
         try:
             call.on_cancel(wake.set)
             while not wake.wait(TICK_SECONDS):
@@ -232,19 +239,19 @@ class LocalEngines:
         self._closed.set()
         self._supervisor.close()
 
-    def _join_wait(self, load: Load, call: Call) -> tuple[_Wait, threading.Event]:
-        if load.model_id not in self._models or self._closed.is_set():
-            raise UpstreamError("down", f"`{load.model_id}` is no longer among the local models")
+    def _join_wait(self, model_id: str, call: Call) -> tuple[_Wait, threading.Event]:
+        if model_id not in self._models or self._closed.is_set():
+            raise UpstreamError("down", f"`{model_id}` is no longer among the local models")
         # Or a call could wait for the room that it takes up itself.
         self._leases.let_go(call)
-        if load.model_id not in self._waits:
-            self._waits[load.model_id] = _Wait(load)
+        if model_id not in self._waits:
+            self._waits[model_id] = _Wait()
             self._tell_use()
-            self._supervisor.send(load)
+            self._supervisor.send(Load(model_id))
         if self._teller is None:
             self._teller = threading.Thread(target=self._keep_telling, name="engines-use", daemon=True)
             self._teller.start()
-        wait = self._waits[load.model_id]
+        wait = self._waits[model_id]
         return wait, wait.sleepers.setdefault(call, threading.Event())
 
     def _keep_telling(self) -> None:
@@ -298,7 +305,7 @@ class LocalEngines:
                     self._settle(Outcome(model_id, problem=reason))
                 else:
                     wait.has_lost_a_supervisor = True
-                    self._supervisor.send(wait.load)
+                    self._supervisor.send(Load(model_id))
             self._lock.notify_all()
 
     def _settle(self, outcome: Outcome) -> None:
@@ -320,15 +327,8 @@ class LocalEngines:
 
     def _describe(self, spec: ModelSpec) -> LocalModel:
         learned = self._learned.get(spec.id)
-        return LocalModel(
-            id=spec.id,
-            kind=spec.kind,
-            embedding=spec.embedding,
-            is_discovered=spec.is_discovered,
-            is_loaded=self.condition(spec.id).state == "loaded",
-            room=self._inventory.programs[spec.kind].room,
-            **asdict(learned.traits if learned and learned.model == spec else spec.traits),
-        )
+        traits = learned.traits if learned and learned.model == spec else spec.traits
+        return LocalModel.of(spec, traits, is_loaded=self.condition(spec.id).state == "loaded")
 
 
 def _loaded(report: Report) -> set[str]:

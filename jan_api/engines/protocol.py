@@ -26,8 +26,6 @@ class Traits(Struct, frozen=True, kw_only=True):
     shared_context: int | None = None
     vision: bool = False
     chat_template: str | None = None
-    # What llama-server has found out about the template. Empty until the model has been loaded.
-    chat_template_caps: dict[str, bool] = {}
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
@@ -39,7 +37,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     location: str
     traits: Traits = Traits()
     embedding: bool = False
-    # llama-server's options by their long names, which the engine's args override; `args` override those.
+    # Our options for it, by their long names. For llama-server, the engine's args and then `args` win.
     options: dict[str, str] = {}
     args: list[str] = []
     # The tokens of its context that a prompt cannot have.
@@ -77,8 +75,6 @@ class Load(Struct, frozen=True, tag=True):
     """Asks for a lease on a model, which is started if need be. The answer is an `Outcome`."""
 
     model_id: str
-    # The model that should go, if one has to.
-    instead_of: str = ""
 
 
 class Doubt(Struct, frozen=True, tag=True):

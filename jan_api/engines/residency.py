@@ -79,7 +79,6 @@ class _Demand:
     def __init__(self, since: float) -> None:
         self.since = since
         self.tenants: list[Tenant] = []
-        self.instead_of = ""
 
 
 class _Setback:
@@ -130,9 +129,7 @@ class Residency:
         if isinstance(message, Use):
             tenant.note(message, now)
         elif isinstance(message, Load):
-            demand = self._demands.setdefault(message.model_id, _Demand(now))
-            demand.tenants.append(tenant)
-            demand.instead_of = message.instead_of or demand.instead_of
+            self._demands.setdefault(message.model_id, _Demand(now)).tenants.append(tenant)
         elif isinstance(message, Doubt) and message.model_id in self.runs:
             self.runs[message.model_id].doubt()
         elif isinstance(message, Unload):
@@ -264,16 +261,13 @@ class Residency:
         settled = [run for run in rivals if run in self._used_at and not self._is_awaited(run)]
         staying = [run for run in settled if run not in self._leaving]
         going = [run for run in rivals if run in unclaimed]
-        # The worker has already decided among its own calls, so only those of the others count.
-        others = [tenant for tenant in self.tenants if tenant not in demand.tenants]
-        named = [run for run in staying if run.model.id == demand.instead_of and _is_idle(run, others, now)]
         idle = sorted(
             (run for run in staying if _is_idle(run, self.tenants, now)), key=self._used_at.__getitem__
         )
         overdue = [run for run in staying if min(now - demand.since, now - run.loaded_at) >= _turn(run)]
         nearly_gone = [run for run in going if not any(it.calls_on(run) for it in self.tenants)]
         # The sooner its room is free, the better.
-        choices = [*nearly_gone, *named, *idle, *going, *sorted(overdue, key=lambda run: run.loaded_at)]
+        choices = [*nearly_gone, *idle, *going, *sorted(overdue, key=lambda run: run.loaded_at)]
         if choices:
             self._leaving.add(choices[0])
             unclaimed.discard(choices[0])

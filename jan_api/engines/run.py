@@ -38,7 +38,6 @@ class _Props(msgspec.Struct):
     modalities: dict[str, Any] = {}
     chat_template: str | None = None
     chat_template_tool_use: str | None = None
-    chat_template_caps: dict[str, Any] = {}
 
 
 class Run:
@@ -185,5 +184,4 @@ def _corrected(model: ModelSpec, child: Child) -> Traits:
         shared_context=shared if slots != 1 else None,
         vision=bool(props.modalities.get("vision", foreseen.vision)),
         chat_template=None if model.embedding else template or foreseen.chat_template,
-        chat_template_caps={name: bool(value) for name, value in props.chat_template_caps.items()},
     )

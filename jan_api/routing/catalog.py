@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from jan_api.config.rules import GROUP_PREFIX
 from jan_api.config.schema import Config
 from jan_api.conversation import Json
+from jan_api.engines.local import LocalModel
 from jan_api.errors import FieldError, GatewayError
 from jan_api.http_client import HttpFailure
 from jan_api.quirks import Lesson
 from jan_api.routing.facts import Candidates, ListedModel, ModelFacts, Target
 from jan_api.routing.health import Health
 from jan_api.routing.kept_ids import FILE_NAME, KeptId, KeptIds
-from jan_api.routing.names import BARE_KINDS, EngineModel, Names, Server, ids_to_keep
+from jan_api.routing.names import BARE_KINDS, Names, Server, ids_to_keep
 from jan_api.routing.scheduler import Capacity
 from jan_api.upstream.discovery import Discovery
 from jan_api.upstream.provider import Upstream
@@ -47,7 +48,7 @@ class Catalog:
     def __init__(
         self,
         config: Config,
-        engine_models: Callable[[], Mapping[str, EngineModel]],
+        engine_models: Callable[[], Mapping[str, LocalModel]],
         previous: "Catalog | None" = None,
         kept_ids: KeptIds | None = None,
         rescan: Callable[[], None] = lambda: None,

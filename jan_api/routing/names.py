@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Protocol
 
 from msgspec.structs import asdict, replace
 
@@ -15,6 +14,7 @@ from jan_api.dialects.chat import CHAT
 from jan_api.dialects.dialect import LIMIT_FIELDS
 from jan_api.dialects.ollama.upstream import OWN_ROUTES
 from jan_api.engines.hub import read_hub_name
+from jan_api.engines.local import LocalModel
 from jan_api.routing.facts import Candidates, ListedModel, ModelFacts, Target
 from jan_api.routing.kept_ids import KeptId
 from jan_api.upstream.discovery import ServerInfo
@@ -30,25 +30,6 @@ _USUAL_TAG = ":latest"
 _MAX_REMEMBERED = 4096
 # Stands for a managed engine where a provider's name is expected.
 _MANAGED = ""
-
-
-class EngineModel(Protocol):
-    @property
-    def kind(self) -> Kind: ...
-    @property
-    def context_window(self) -> int | None: ...
-    @property
-    def slots(self) -> int | None: ...
-    @property
-    def shared_context(self) -> int | None: ...
-    @property
-    def vision(self) -> bool: ...
-    @property
-    def chat_template(self) -> str | None: ...
-    @property
-    def embedding(self) -> bool: ...
-    @property
-    def is_discovered(self) -> bool: ...
 
 
 class Server:
@@ -145,7 +126,7 @@ class Names:
         self,
         config: Config,
         servers: dict[str, Server],
-        engine_models: Mapping[str, EngineModel],
+        engine_models: Mapping[str, LocalModel],
         kept: Iterable[KeptId],
         *,
         has_gaps: bool = False,

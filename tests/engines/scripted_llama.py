@@ -12,7 +12,6 @@ PROPS = {
     "total_slots": 2,
     "modalities": {"vision": True},
     "chat_template": "{{ loaded }}",
-    "chat_template_caps": {"supports_tools": True},
 }
 
 

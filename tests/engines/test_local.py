@@ -67,16 +67,16 @@ def rig(tmp_path):
         rig.owner.wait()
 
 
-def acquire(worker, model, call=None, instead_of=""):
-    with answering(worker, model, call, instead_of) as address:
+def acquire(worker, model, call=None):
+    with answering(worker, model, call) as address:
         return address
 
 
 @contextmanager
-def answering(worker, model, call=None, instead_of=""):
+def answering(worker, model, call=None):
     call = call or Call("POST", "/chat/completions")
     with call.attempt(model, model):
-        yield run_to_end(worker.acquire(model, call, instead_of))
+        yield run_to_end(worker.acquire(model, call))
 
 
 def loaded(worker):
@@ -123,8 +123,7 @@ def test_the_engine_has_the_last_word_on_what_a_model_can_do(rig):
     acquire(worker, "good")
     model = worker.models()["good"]
     assert (model.context_window, model.slots, model.shared_context, model.vision) == (777, 2, 777, True)
-    assert (model.chat_template, model.chat_template_caps) == ("{{ loaded }}", {"supports_tools": True})
-    assert (model.is_loaded, model.room) == (True, 4)
+    assert (model.chat_template, model.is_loaded) == ("{{ loaded }}", True)
     later = rig.worker()
     wait_until(lambda: later.models()["good"] == model, "a new worker to hear the same")
 
@@ -253,21 +252,13 @@ def test_a_model_makes_room_only_when_no_worker_has_an_answer_on_it(rig):
     with ThreadPoolExecutor(2) as pool:
         # The supervisor has not heard of this call when the other worker asks.
         with answering(first, "good") as address:
-            waiting = pool.submit(acquire, second, "other", instead_of="good")
+            waiting = pool.submit(acquire, second, "other")
             wait_until(lambda: first.condition("good").is_leaving, "its turn to end")
             behind = pool.submit(acquire, first, "good")
             assert is_up(address)
             assert not waiting.done()
         assert waiting.result(20).model == "other"
         assert behind.result(20) != address
-
-
-def test_the_worker_may_name_the_model_that_makes_room(rig):
-    for name in "abc":
-        write_gguf(rig.folder / f"{name}.gguf")
-    worker = rig.worker(rig.config(args=["--models-max", "2"]))
-    acquire(worker, "a"), acquire(worker, "b"), acquire(worker, "c", instead_of="b")
-    assert loaded(worker) == {"a", "c"}
 
 
 def test_new_args_wait_for_open_answers_and_leave_other_models_alone(rig):

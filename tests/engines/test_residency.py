@@ -94,7 +94,7 @@ def client(world, worker, names, rng, waits):
     while True:
         call, name, asked = Call("POST", "/"), rng.choice(names), world.now
         with call.attempt(name, name):
-            address = yield from worker.engines.acquire(name, call, rng.choice(["", *names]))
+            address = yield from worker.engines.acquire(name, call)
             waits.append((name, world.now - asked))
             for _ in range(rng.randrange(1, 40)):
                 assert not world.started[address.pid - 1].is_stopping, "an answer was cut"

@@ -7,12 +7,12 @@ import pytest
 
 from jan_api.access.keys import Caller
 from jan_api.config.schema import Config, Group, Provider
+from jan_api.engines.local import LocalModel
 from jan_api.errors import GatewayError, UpstreamError
 from jan_api.routing import catalog as catalog_module
 from jan_api.routing.catalog import Catalog
 from jan_api.routing.kept_ids import KeptIds
 from jan_api.routing.lineup import Lineup
-from jan_api.routing.names import EngineModel
 from jan_api.routing.queue import Queue
 from jan_api.routing.scheduler import Ticket
 from jan_api.upstream.discovery import Discovery
@@ -40,10 +40,6 @@ SERVERS = {
     "openai": ("https://api.openai.com/v1", "system", False),
     "cloud": ("https://203.0.113.7/v1", "vllm", False),
 }
-
-
-class Managed(EngineModel):
-    kind, context_window, embedding = "llama.cpp", None, False
 
 
 class World:
@@ -105,7 +101,7 @@ class World:
         elif event == "list":
             self.lists[name] = self.some(IDS)
         elif event == "managed":
-            self.managed = {it: Managed() for it in self.some(IDS)[:1]}
+            self.managed = {it: LocalModel(id=it, kind="llama.cpp") for it in self.some(IDS)[:1]}
         elif event == "probe":
             self.probe()
         else:
