@@ -19,8 +19,9 @@ from jan_api.quirks import Lesson
 from jan_api.routing.facts import Candidates, ListedModel, ModelFacts, Target
 from jan_api.routing.health import Health
 from jan_api.routing.kept_ids import FILE_NAME, KeptId, KeptIds
-from jan_api.routing.names import BARE_KINDS, Names, Server, ids_to_keep
+from jan_api.routing.names import BARE_KINDS, Names
 from jan_api.routing.scheduler import Capacity
+from jan_api.routing.servers import Server, ids_to_keep
 from jan_api.upstream.discovery import Discovery
 from jan_api.upstream.provider import Upstream
 
