@@ -36,7 +36,7 @@ class ChatRelay(Decoder[bytes]):
 
     def read(self, chunk: Chunk, data: bytes) -> None:
         if self.has_output and self._pass_piece(chunk, data):
-            self.pieces += 1
+            self.note_output(_text_of(chunk))
             return
         self._note(chunk, data)
         if chunk.choices or (self._wants_usage if chunk.usage else chunk.choices is not None):
@@ -169,6 +169,16 @@ class ChatRelay(Decoder[bytes]):
                 raise malformed()
             self._menders[index] = ChoiceMender(self._ids, self.repair)
         return self._menders[index]
+
+
+def _text_of(piece: Chunk) -> str:
+    """Of a chunk that was passed on. Hosted models send many tokens in one."""
+    assert piece.choices
+    if (said := piece.choices[0].delta) is None:
+        return piece.choices[0].text or ""
+    if said.tool_calls and (function := said.tool_calls[0].function):
+        return str(function.arguments or "")
+    return str(said.content or said.reasoning_content or said.reasoning or "")
 
 
 def _may_need_mending(choice: Choice) -> bool:

@@ -32,7 +32,8 @@ class MessagesRelay(Decoder[bytes]):
 
     def read(self, event: WireEvent, data: bytes) -> None:
         if self.has_output and event.type == "content_block_delta":
-            self.pieces += 1
+            delta = event.delta
+            self.note_output((delta and (delta.text or delta.thinking or delta.partial_json)) or "")
             if self._calls and event.index in self._calls and event.delta:
                 self._add_deltas(
                     self._calls[event.index].relay(event.delta.partial_json or "", data, _with_json)

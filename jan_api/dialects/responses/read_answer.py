@@ -74,7 +74,7 @@ class ResponsesReader(EventReader):
                 self._read_item(item, place, is_done=True)
         self._end_prose(None)
         self.has_output = self.is_complete = self.is_done = True
-        self.usage = response.usage.read() if response.usage else None
+        self.usage = response.read_usage()
         self.reason = response.stop_reason()
         if self._limit and self.usage and self.usage.output >= self._limit:
             self.reason = "length"

@@ -127,7 +127,7 @@ class ResponsesRelay(Decoder[bytes | Snapshot]):
     def _end(self, body: bytes, event_type: str) -> Json:
         """The SDK reads the answer from here, and Codex retries one whose usage lacks its total."""
         read = read_response(body, event_type)
-        self.usage = read.usage.read() if read.usage else None
+        self.usage = read.read_usage()
         self.has_output = self.is_complete = self.is_done = True
         response: Json = {"id": new_id("resp_")} | parse(_FIELDS, body)
         output = [self._mend(item, position) for position, item in enumerate(read.output or ())] or self._done

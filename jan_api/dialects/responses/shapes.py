@@ -26,7 +26,7 @@ class WireUsage(ReportedCost, gc=False):
     input_tokens_details: Details | None = None
     output_tokens_details: Details | None = None
 
-    def read(self) -> Usage | None:
+    def read(self, searches: int) -> Usage | None:
         if not (self.input_tokens or self.output_tokens):
             return None
         details = self.input_tokens_details or Details()
@@ -36,6 +36,7 @@ class WireUsage(ReportedCost, gc=False):
             details.cached_tokens or 0,
             details.cache_write_tokens or 0,
             (self.output_tokens_details or Details()).reasoning_tokens or 0,
+            searches=searches,
             cost=self.nanos(),
         )
 
@@ -48,6 +49,9 @@ class WireResponse(Struct):
     usage: WireUsage | None = None
     incomplete_details: Json | None = None
     error: Any = None
+
+    def read_usage(self) -> Usage | None:
+        return self.usage.read(sum(map(_is_search, self.output or ()))) if self.usage else None
 
     def stop_reason(self) -> StopReason:
         if self.status != "incomplete":
@@ -93,6 +97,14 @@ def read_response(data: bytes | Raw, event_type: str = "") -> WireResponse:
     if event_type == "response.incomplete":
         response.status = "incomplete"
     return response
+
+
+def _is_search(item: Json) -> bool:
+    """OpenAI bills each search, but not the pages that the model then opens. Its usage has no count."""
+    if item.get("type") != "web_search_call":
+        return False
+    action = item.get("action")
+    return type(action) is not dict or action.get("type") == "search"
 
 
 def _reported(error: Any) -> ReportedError:
