@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
 from msgspec.structs import replace
 
-from jan_api.config.schema import Alias, Config, Engines, Provider
+from jan_api.config.schema import Alias, Config, Engines, Model, Provider
 from jan_api.config.tables import join_key, suggest
 
 GROUP_PREFIX = "group/"
@@ -18,6 +19,9 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[ -~]*")
 _KEY = re.compile(r"[!-~]+")
 _KEY_FIX = "a key is one word of plain ASCII; remove it or paste it again"
+_WithDefaults = TypeVar("_WithDefaults", Model, Alias)
+# No model costs less for a million tokens, and none costs more for one.
+_LEAST_PRICE = 0.001
 _PER_REQUEST_FIELDS = ("model", "messages", "input", "stream")
 # The defaults that the gateway reads itself.
 _DEFAULT_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
@@ -47,7 +51,26 @@ def tidy(config: Config, folder: Path) -> Config:
         api_key=server.api_key and server.api_key.strip(),
     )
     providers = {name: _tidy_provider(provider) for name, provider in config.providers.items()}
-    return replace(config, server=server, providers=providers, engines=_tidy_engines(config.engines, folder))
+    return replace(
+        config,
+        server=server,
+        providers=providers,
+        engines=_tidy_engines(config.engines, folder),
+        models={name: _tidy_effort(model) for name, model in config.models.items()},
+        aliases={
+            name: it if isinstance(it, str) else _tidy_effort(it) for name, it in config.aliases.items()
+        },
+    )
+
+
+def _tidy_effort(table: _WithDefaults) -> _WithDefaults:
+    """Any effort but "none" turns thinking on, and so would "None" or "off"."""
+    if not isinstance(effort := table.defaults.get("reasoning_effort"), str):
+        return table
+    effort = effort.strip().lower()
+    return replace(
+        table, defaults=table.defaults | {"reasoning_effort": "none" if effort == "off" else effort}
+    )
 
 
 def _tidy_engines(engines: Engines, folder: Path) -> Engines:
@@ -105,6 +128,9 @@ def _model_problems(name: str, config: Config) -> Iterator[str]:
     elif name in config.aliases and not _is_also_an_id(name, config):
         fix = "put the table under the id of the model that answers, or give the alias its own `defaults`"
         yield f"{key}: `{name}` is an alias; {fix}"
+    price = config.models[name].price
+    if price and 0 < max(price.input, price.output) < _LEAST_PRICE:
+        yield f"{key}.price: this looks like the price of one token; write that of a million"
     yield from _default_problems(key, config.models[name].defaults)
 
 

@@ -1,7 +1,9 @@
 """Finds and loads the config file, and tells when it, or another file that is followed, has changed."""
 
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,7 +58,8 @@ class ConfigSource:
 
     def _parse(self) -> dict[str, object]:
         try:
-            return tomllib.loads(self.path.read_text(encoding="utf-8-sig"))
+            text = self.path.read_text(encoding="utf-8-sig")
+            return tomllib.loads(text)
         except FileNotFoundError:
             if self.required:
                 raise self.error("no such file; correct the path, or write it with `jan-api init`") from None
@@ -66,7 +69,17 @@ class ConfigSource:
         except UnicodeDecodeError:
             raise self.error("is not UTF-8 text; save it as UTF-8") from None
         except tomllib.TOMLDecodeError as error:
-            raise self.error(f"is not valid TOML: {error}") from None
+            raise self.error(f"is not valid TOML: {error}{_name_lookalike(text, str(error))}") from None
+
+
+def _name_lookalike(text: str, error: str) -> str:
+    """Text copied from a page has no-break spaces and curly quotes, which look right in an editor."""
+    if not (place := re.search(r"line (\d+), column (\d+)", error)):
+        return ""
+    character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+    if character.isascii() or character.isalnum():
+        return ""
+    return f"; that is a {unicodedata.name(character, 'control character').lower()}, so retype it in ASCII"
 
 
 def stamp_of(path: Path) -> Stamp:

@@ -22,6 +22,7 @@ _TOML_NAMES = {
     "`bool`": "true or false",
     "`array`": "a list in [brackets]",
     "`object`": "a table",
+    "`str | object`": "a string in quotes, or a table",
 }
 
 # A key is certainly a secret. A value, such as a header, a variable or a URL, may hold one.
@@ -157,7 +158,7 @@ class TableReader:
 def _in_toml_words(message: str) -> str:
     """msgspec's "Expected `int`, got `str`" as "expected a whole number"."""
     expected = message.replace(" | null", "").split(", got")[0].split(" - at")[0]
-    expected = re.sub(r"`\w+`", lambda name: _TOML_NAMES.get(name[0], name[0]), expected)
+    expected = re.sub(r"`[\w |]+`", lambda name: _TOML_NAMES.get(name[0], name[0]), expected)
     each = " for each item" if " - at `$[" in message else ""
     return f"{expected[0].lower()}{expected[1:]}{each}"
 

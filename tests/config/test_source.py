@@ -60,6 +60,13 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load):
     assert load(messy) == clean
 
 
+@pytest.mark.parametrize("effort", ["None", "off", " OFF"])
+def test_thinking_is_turned_off_however_that_is_typed(load, effort):
+    defaults = f'defaults = {{ reasoning_effort = "{effort}" }}'
+    config = load(f'[models.m]\n{defaults}\n[aliases.a]\nmodel = "m"\n{defaults}')
+    assert config.models["m"].defaults == config.aliases["a"].defaults == {"reasoning_effort": "none"}
+
+
 def test_paths_start_at_the_file_or_at_home(load, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", "/home/somewhere")
     config = load('[server]\ndata_dir = "data"\n[engines.mlx]\nmodels = ["~/m", "org/repo"]\n')
@@ -107,7 +114,14 @@ def test_a_variable_is_needed_only_by_commands_that_use_it(load, monkeypatch):
         ('[groups.g]\nmembers = ["m"]\n[models."group/g"]', "give each member a table"),
         ('[aliases]\nfast = "up/m"\n[models.fast]', "models.fast: `fast` is an alias"),
         ("[tools.servers.s]", "tools.servers.s: give either `command` or `url`"),
+        ("[aliases]\na = 5", "aliases.a: expected a string in quotes, or a table"),
+        (
+            "[models.m]\nprice = { input = 3e-6, output = 15e-6 }",
+            "models.m.price: this looks like the price of one",
+        ),
         ("[server", "is not valid TOML"),
+        ("[server]\r\nport =\u00a01", "(at line 2, column 7); that is a no-break space"),
+        ("[server]\napi_key = \u201ck\u201d", "that is a left double quotation mark"),
         ("[server]".encode("utf-16"), "is not UTF-8 text"),
     ],
 )
