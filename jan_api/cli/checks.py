@@ -14,6 +14,7 @@ from jan_api.cli.provider_check import ProviderCheck
 from jan_api.cli.tables import count
 from jan_api.config.rules import GROUP_PREFIX
 from jan_api.config.schema import Config
+from jan_api.config.tables import join_key
 from jan_api.engines.gguf import read_header
 from jan_api.engines.inventory import Inventory, take_inventory
 from jan_api.engines.llama import try_llama
@@ -21,7 +22,7 @@ from jan_api.engines.local import LocalModel
 from jan_api.engines.mlx_models import files_of, has_weights, read_chat_template
 from jan_api.engines.mlx_server import KEY_VARIABLE
 from jan_api.engines.programs import engine_environment
-from jan_api.engines.protocol import EngineKind, ModelSpec
+from jan_api.engines.protocol import EngineKind, ModelSpec, Program
 from jan_api.errors import GatewayError
 from jan_api.routing.catalog import Catalog
 from jan_api.routing.facts import Target
@@ -87,7 +88,7 @@ def _check_engines(inventory: Inventory, scratch: Path) -> Iterator[Finding]:
             if failure:
                 yield Finding("model", model.id, "down", "its engine cannot run")
             else:
-                yield _check_safetensors(model) if kind == "mlx" else _check_gguf(model)
+                yield _check_safetensors(model) if kind == "mlx" else _check_gguf(model, program)
 
 
 def _try_program(kind: EngineKind, inventory: Inventory, scratch: Path) -> str | None:
@@ -104,7 +105,9 @@ def _try_program(kind: EngineKind, inventory: Inventory, scratch: Path) -> str |
     return None
 
 
-def _check_gguf(model: ModelSpec) -> Finding:
+def _check_gguf(model: ModelSpec, program: Program) -> Finding:
+    if model.args and (problem := try_llama(program, model.args)):
+        return Finding("model", model.id, "down", f"llama-server does not start: {problem}; check its `args`")
     try:
         header = read_header(Path(model.location), whole=True)
     except OSError as error:
@@ -115,7 +118,7 @@ def _check_gguf(model: ModelSpec) -> Finding:
         return Finding("model", model.id, "ok", "reranking" if "reranking" in model.options else "embeddings")
     enlarge = LARGER_MODEL
     if (header.context_length or 0) >= AGENT_CONTEXT:
-        enlarge = f'set args = ["--ctx-size", "{AGENT_CONTEXT}"] in engines.llamacpp'
+        enlarge = f'set args = ["--ctx-size", "{AGENT_CONTEXT}"] in {join_key("models", model.id)}'
     return judge_chat_model(model.id, model.context_window, _takes_tools(model.traits.chat_template), enlarge)
 
 

@@ -44,11 +44,11 @@ class LlamaServer(Child):
         return _first_of(self._troubles)
 
 
-def try_llama(program: Program) -> str | None:
+def try_llama(program: Program, model_args: Iterable[str] = ()) -> str | None:
     """Why llama-server cannot run with its args, if it cannot. This loads no model."""
     try:
         result = subprocess.run(
-            [*program.command, "--version"],
+            [*program.command, *model_args, "--version"],
             env=engine_environment() | program.environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

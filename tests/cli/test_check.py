@@ -149,6 +149,10 @@ def test_local_models_are_judged_by_their_files(check, tmp_path):
     assert "invalid argument: --bad-flag" in rows["engine llama.cpp"]
     assert rows["model agent"].startswith("down")
 
+    _, rows = check(engine + table("models.agent", args=["--bad-flag"]))
+    assert re.match("down: .*invalid argument: --bad-flag", rows["model agent"])
+    assert rows["model embed"].startswith("ok")
+
 
 def test_mcp_servers_are_started_and_asked_for_their_tools(check):
     script = "from mcp.server import MCPServer; s = MCPServer('s'); s.tool('one')(lambda: 1); s.run()"
