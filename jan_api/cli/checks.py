@@ -19,7 +19,7 @@ from jan_api.engines.gguf import read_header
 from jan_api.engines.inventory import Inventory, take_inventory
 from jan_api.engines.llama import try_llama
 from jan_api.engines.local import LocalModel
-from jan_api.engines.mlx_models import files_of, has_weights, read_chat_template
+from jan_api.engines.mlx_models import WEIGHTS, files_of, has_weights, read_chat_template
 from jan_api.engines.mlx_server import KEY_VARIABLE
 from jan_api.engines.programs import engine_environment
 from jan_api.engines.protocol import EngineKind, ModelSpec, Program
@@ -127,7 +127,7 @@ def _check_safetensors(model: ModelSpec) -> Finding:
     if folder is None:
         return Finding("model", model.id, "warning", "not downloaded yet, so its first request will wait")
     if not has_weights(folder):
-        return Finding("model", model.id, "down", f"{folder} has no model*.safetensors; download it again")
+        return Finding("model", model.id, "down", f"{folder} has no {WEIGHTS}; download it again")
     takes_tools = _takes_tools(read_chat_template(folder))
     return judge_chat_model(model.id, model.context_window, takes_tools, LARGER_MODEL)
 

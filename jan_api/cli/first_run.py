@@ -89,6 +89,7 @@ def has_starter() -> bool:
 
 
 def has_usable_model(config: Config, checkout: Path | None = None) -> bool:
+    """Whether a chat model here can run. With a `checkout`, MLX is installed for one that needs it."""
     inventory = take_inventory(config)
     if inventory.models_of("mlx"):
         if checkout:
@@ -151,7 +152,10 @@ def _pull(text: str, name: HubName, source: ConfigSource, config: Config) -> Non
 
 def _run_apart(module: str, *args: str) -> str:
     """In a process of its own, or every worker would be forked with the download's libraries and threads."""
-    result = subprocess.run(python_module(module, *args).command, stdout=subprocess.PIPE, text=True)
+    program = python_module(module, *args)
+    result = subprocess.run(
+        program.command, env=os.environ | program.environment, stdout=subprocess.PIPE, text=True
+    )
     if result.returncode:
         raise click.exceptions.Exit(2)
     return result.stdout.strip()

@@ -103,7 +103,7 @@ def _add_server(draft: _Draft) -> None:
         f'host = "{server.host}"  # "0.0.0.0" serves other machines too',
         f"port = {server.port}",
         f'api_key = "{new_key()}"  # the operator\'s key: may do everything',
-        f"data_dir = {_quoted(server.data_dir.absolute())}  # client keys and the usage log",
+        f"data_dir = {_quoted(server.data_dir.absolute())}  # client keys, the usage log and other records",
     ]
     if jan_folder := find_jan_folder(None):
         lines.append(f"jan_data_dir = {_quoted(jan_folder)}  # only ever read")

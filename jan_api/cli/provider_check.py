@@ -48,11 +48,6 @@ class _Answer(NamedTuple):
         return [str(entry.get("id")) for entry in entries if isinstance(entry, dict)]
 
     @property
-    def is_of_router(self) -> bool:
-        entries = self.body.get("data", []) if isinstance(self.body, dict) else []
-        return any(isinstance(entry, dict) and "status" in entry for entry in entries)
-
-    @property
     def refuses_key(self) -> bool:
         return self.cause == "key"
 
@@ -102,7 +97,7 @@ class ProviderCheck:
         if ids is None:
             return [self._without_list(answers[0].status)]
         server = Server(self._upstream, survey(self._upstream), ())
-        ignores_ids = server.kind in ("llama.cpp", "mlx") and not answers[0].is_of_router
+        ignores_ids = server.kind == "mlx" or (server.kind == "llama.cpp" and server.info.ignores_ids)
         if not ignores_ids:
             self._ids = ids
         unlisted = list(filter(None, map(self.doubt, self._models)))

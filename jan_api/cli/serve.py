@@ -24,7 +24,7 @@ def command(source: ConfigSource, workers: int, models: tuple[str, ...], checkou
     """Run the gateway.
 
     With no config it serves the models that are on this machine already, and those of any llama-server,
-    Ollama or LM Studio that runs here.
+    Ollama, LM Studio, vLLM or SGLang that runs here.
     """
     from jan_api.cli.first_run import with_local_models
     from jan_api.server.entry import serve

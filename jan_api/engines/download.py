@@ -1,6 +1,6 @@
 """Fetches a model from Hugging Face, into the cache that other programs share.
 
-huggingface_hub does the talking. It starts a file afresh in each process, so the cache is written here.
+huggingface_hub makes the requests. Its own download cannot resume after a restart, so we write the cache.
 """
 
 import contextlib
@@ -25,12 +25,12 @@ from jan_api.engines.gguf_files import (
     stem_of,
 )
 from jan_api.engines.hub import HubName, alone_in, folder_of, in_units
+from jan_api.engines.mlx_models import WEIGHTS
 from jan_api.engines.protocol import EngineFailure, EngineKind
 from jan_api.engines.pulled import Pulled, PulledModels
 
 # What MLX reads. A repo often holds the same weights in several other formats.
-_WEIGHTS = "model*.safetensors"
-_PATTERNS = ["*.json", _WEIGHTS, "*.py", "*.model", "*.tiktoken", "*.txt", "*.jsonl", "*.jinja"]
+_PATTERNS = ["*.json", WEIGHTS, "*.py", "*.model", "*.tiktoken", "*.txt", "*.jsonl", "*.jinja"]
 # About four bits a weight lose little, and run on the most machines.
 _PREFERRED = ("Q4_K_M", "UD-Q4_K_XL", "Q4_K_S", "MXFP4", "IQ4_XS", "Q4_0", "Q5_K_M")
 _PLAIN_NAME = re.compile(r"[\w-]+", re.ASCII)
@@ -85,7 +85,7 @@ def choose(name: HubName, *, prefers_gguf: bool) -> Choice:
     repo = info.id if str(info.id).lower() == name.repo.lower() else name.repo
     is_of_main = name.revision == "main"
     models = list(filter(_is_model, names))
-    weights = [it for it in names if fnmatchcase(it, _WEIGHTS)]
+    weights = [it for it in names if fnmatchcase(it, WEIGHTS)]
     if weights and not (models and (name.tag or prefers_gguf)):
         if name.tag and name.tag not in names:
             raise EngineFailure(f"{name.repo} has no GGUF files, so leave out `:{name.tag}`")

@@ -99,7 +99,7 @@ class Inventory:
         return any(stamp_of(path) != stamp for path, stamp in self._stamps.items())
 
     def folders_in(self, parent: Path) -> list[Path]:
-        """None, if it cannot be read."""
+        """Empty if it cannot be read."""
         self.watch(parent)
         with contextlib.suppress(OSError, ValueError):
             return [parent / name for name in _visible(os.listdir(parent)) if os.path.isdir(parent / name)]

@@ -29,7 +29,7 @@ class LlamaServer(Child):
 
     def __init__(self, program: Program, model: ModelSpec) -> None:
         self._troubles: list[str] = []
-        # It would take a comma to part two names.
+        # llama-server splits --alias at commas.
         name = model.id.replace(",", "%2C")
         executable, *shared = program.command
         command = [executable, *_flags(model.options), *shared, *model.args]

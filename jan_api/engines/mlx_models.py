@@ -11,6 +11,7 @@ from jan_api.engines.hub import folder_of, is_repo
 from jan_api.engines.memory import fitting_window
 from jan_api.engines.protocol import Traits
 
+WEIGHTS = "model*.safetensors"
 # mlx-lm runs other models that have a vision tower, but only on text.
 _SIGHTED = ("muse_spark",)
 
@@ -47,7 +48,7 @@ def files_of(location: str) -> Path | None:
 
 def has_weights(folder: Path) -> bool:
     """Of weights in several parts, all have to be there."""
-    names = [file.name for file in folder.glob("model*.safetensors")]
+    names = [file.name for file in folder.glob(WEIGHTS)]
     parts = re.search(r"-of-(\d+)", " ".join(names))
     return len(names) >= (int(parts[1]) if parts else 1)
 
@@ -58,7 +59,7 @@ def cached_weights(repo: str) -> Path | None:
 
 
 def size_of_weights(folder: Path) -> int:
-    return sum(os.path.getsize(file) for file in folder.glob("model*.safetensors") if file.exists())
+    return sum(os.path.getsize(file) for file in folder.glob(WEIGHTS) if file.exists())
 
 
 def read_traits(folder: Path, wanted_window: int | None) -> Traits:

@@ -61,7 +61,7 @@ def mlx_program(engine: MlxEngine) -> Program:
 
 
 def llama_program(engine: LlamaCppEngine, jan_folder: Path | None) -> Program:
-    # llama-server has this flag for a router of its own, and ignores it when it is given a model.
+    # We apply this flag ourselves. llama-server accepts it, and ignores it when it is given one model.
     room = number_in(last_value(engine.args, "--models-max") or _USUAL_ROOM)
     return replace(
         _find_llama(engine, jan_folder), room=room or None, unload_after=engine.unload_after or None

@@ -53,7 +53,7 @@ _OPENAI = Quirks(
 
 PROFILES: dict[Kind, Quirks] = {
     "generic": Quirks(),
-    # It closes connections that it offered to keep, and its router cancels only streams.
+    # It closes connections that it offered to keep. As a router of several models, it cancels only streams.
     "llama.cpp": replace(
         _LOCAL,
         schemas="llama.cpp",
