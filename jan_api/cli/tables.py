@@ -1,5 +1,6 @@
 """Prints tables and JSON. Cells are plain text, whoever chose it."""
 
+import re
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -8,6 +9,7 @@ import msgspec
 
 from jan_api.telemetry.text import printable
 
+_RAW_CONTROL = re.compile("[\\x7f-\\x9f\\u202a-\\u202e\\u2066-\\u2069]")
 _STATE_COLOURS = {"green": "ok up loaded", "yellow": "warning cooling failing", "red": "down failed"}
 
 
@@ -33,7 +35,9 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def print_json(value: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+    """JSON may leave some control characters raw, and a terminal would obey them."""
+    text = msgspec.json.format(msgspec.json.encode(value)).decode()
+    click.echo(_RAW_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
 
 
 def count(number: int, noun: str) -> str:
