@@ -4,7 +4,11 @@ import re
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
+from typing import Any
 
+import msgspec
+
+from jan_api.config.schema import Count
 from jan_api.engines.child import Child
 from jan_api.engines.programs import engine_environment
 from jan_api.engines.protocol import ModelSpec, Program
@@ -22,6 +26,25 @@ _SWITCHES = ("embeddings", "reranking", "cont-batching")
 _LINE = re.compile(r"(?:[\d.]+ (?P<level>[DIWE]) )?(?P<text>.*)")
 _TROUBLE = re.compile(r"error|failed|invalid|unable|cannot|couldn't|not found", re.IGNORECASE)
 _SOURCE = re.compile(r"^(?!error)(srv +)?\w+: +")
+
+
+class _Generation(msgspec.Struct, frozen=True):
+    n_ctx: Count | None = None
+
+
+class Props(msgspec.Struct):
+    """llama-server's /props. Our MLX server answers in the same shape."""
+
+    default_generation_settings: _Generation = _Generation()
+    total_slots: Count | None = None
+    modalities: dict[str, Any] = {}
+    chat_template: str | None = None
+    chat_template_tool_use: str | None = None
+    chat_template_caps: dict[str, Any] = {}
+
+    @property
+    def templates(self) -> str:
+        return "\n".join(filter(None, (self.chat_template, self.chat_template_tool_use)))
 
 
 class LlamaServer(Child):

@@ -11,11 +11,12 @@ from jan_api.engines.programs import last_value, number_in
 from jan_api.engines.protocol import ModelSpec, Traits
 
 # Unless it is given a number, llama-server has this many slots, and they share one context.
-_USUAL_SLOTS = 4
+USUAL_SLOTS = 4
 # It rounds each slot's context up to a multiple of this.
 _CONTEXT_STEP = 256
 # Most embedding models have to take an input in one batch, whose memory grows faster than its length.
 _LONGEST_BATCH = 8192
+_SHARING = {"--kv-unified": True, "-kvu": True, "--no-kv-unified": False, "-no-kvu": False}
 _SHORT_NAMES = {
     "ctx-size": "-c",
     "parallel": "-np",
@@ -23,6 +24,13 @@ _SHORT_NAMES = {
     "ubatch-size": "-ub",
     "mmproj": "-mm",
 }
+
+
+def slots_under(parallel: int, args: Sequence[str]) -> tuple[int, bool]:
+    """How many slots llama-server has, and whether they share one context. `parallel` is 0 if not given."""
+    if not parallel:
+        return USUAL_SLOTS, True
+    return parallel, next((_SHARING[arg] for arg in reversed(args) if arg in _SHARING), False)
 
 
 class LlamaOptions:
@@ -43,16 +51,16 @@ class LlamaOptions:
     def describe(self, model_id: str, path: Path, size: int, *, vision: bool) -> ModelSpec:
         """`size` is that of its files."""
         header, pooling = self._header, self.value("pooling") or self._header.pooling
-        if pooling == "rank" or self._last_of("--rerank", "--reranking"):
+        if pooling == "rank" or self._has("--rerank", "--reranking"):
             self._options |= {"reranking": "true", "pooling": "rank"}
-        is_told = bool(self._last_of("--embedding", "--embeddings")) or "embeddings" in self._options
+        is_told = self._has("--embedding", "--embeddings") or "embeddings" in self._options
         embedding = header.embedding or is_told or "reranking" in self._options
         if embedding:
             self._options["embeddings"] = "true"
         # Such a model reads in steps, as a chat model does, and likewise keeps one token for an answer.
         is_stepwise = embedding and header.is_causal and self._options.get("pooling", pooling) == "last"
         needs_one_batch = embedding and not is_stepwise
-        slots, is_shared = self._slots()
+        slots, is_shared = slots_under(self._number("parallel"), self._args)
         shares = 1 if is_shared else slots
         context = self._context(size, shares, needs_one_batch=needs_one_batch)
         window = min(context, header.context_length or context)
@@ -80,15 +88,8 @@ class LlamaOptions:
     def _number(self, name: str) -> int:
         return number_in(self.value(name))
 
-    def _last_of(self, *switches: str) -> str:
-        return next((arg for arg in reversed(self._args) if arg in switches), "")
-
-    def _slots(self) -> tuple[int, bool]:
-        """How many there are, and whether they share one context."""
-        if not (slots := self._number("parallel")):
-            return _USUAL_SLOTS, True
-        switch = self._last_of("-kvu", "--kv-unified", "-no-kvu", "--no-kv-unified")
-        return slots, switch in ("-kvu", "--kv-unified")
+    def _has(self, *switches: str) -> bool:
+        return any(arg in switches for arg in self._args)
 
     def _context(self, size: int, shares: int, *, needs_one_batch: bool) -> int:
         """The tokens in each of the parts that its context is split into; 0 if that is not known."""

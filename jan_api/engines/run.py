@@ -4,12 +4,12 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 from jan_api.engines.child import Child
-from jan_api.engines.llama import LlamaServer
+from jan_api.engines.llama import LlamaServer, Props
 from jan_api.engines.memory import memory_of
 from jan_api.engines.mlx import MlxServer
 from jan_api.engines.protocol import EngineFailure, ModelAddress, ModelSpec, Program, Traits
@@ -24,20 +24,6 @@ _PROBE_SECONDS = 3.0
 # Probes are counted and not timed, so that a machine which has slept does not find every engine frozen.
 _FROZEN_PROBES = 4
 _ENGINES: dict[str, Callable[[Program, ModelSpec], Child]] = {"llama.cpp": LlamaServer, "mlx": MlxServer}
-
-
-class _Settings(msgspec.Struct):
-    n_ctx: int | None = None
-
-
-class _Props(msgspec.Struct):
-    """llama-server's /props. Our MLX server answers in the same shape."""
-
-    default_generation_settings: _Settings = msgspec.field(default_factory=_Settings)
-    total_slots: int | None = None
-    modalities: dict[str, Any] = {}
-    chat_template: str | None = None
-    chat_template_tool_use: str | None = None
 
 
 class Run:
@@ -167,7 +153,7 @@ def _corrected(model: ModelSpec, child: Child) -> Traits:
     """The engine has the last word on what it says anything about."""
     foreseen, reply = model.traits, child.get("/props", 30)
     try:
-        props = msgspec.json.decode(reply.body if reply else b"", type=_Props)
+        props = msgspec.json.decode(reply.body if reply else b"", type=Props)
     except ValueError:
         return foreseen
     context, slots = props.default_generation_settings.n_ctx, props.total_slots or foreseen.slots
@@ -177,11 +163,10 @@ def _corrected(model: ModelSpec, child: Child) -> Traits:
         window = min(window, foreseen.context_window or window)
     if shared and context and context != foreseen.context_window:
         shared = context
-    template = "\n".join(filter(None, (props.chat_template, props.chat_template_tool_use)))
     return Traits(
         context_window=window or foreseen.context_window,
         slots=slots,
         shared_context=shared if slots != 1 else None,
         vision=bool(props.modalities.get("vision", foreseen.vision)),
-        chat_template=None if model.embedding else template or foreseen.chat_template,
+        chat_template=None if model.embedding else props.templates or foreseen.chat_template,
     )
