@@ -128,7 +128,10 @@ class Team:
             exchange = await ask_once(address, call)
             try:
                 replies.check(exchange)
-            except replies.ErrorReply as error:
+            except replies.WrongReply as error:
+                # LiteLLM answers 500 for a box that is down.
+                if not isinstance(error, replies.ErrorReply) and exchange.status != 500:
+                    raise
                 self._outcome.errors += 1
                 last_error = error
                 await asyncio.sleep(_RETRY_SECONDS)
