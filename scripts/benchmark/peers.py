@@ -1,5 +1,6 @@
 """The `peers` part: jan-api beside other gateways, on the same workloads and the same upstream."""
 
+import asyncio
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +16,13 @@ from .rig import OTHER, OURS, Contender, Rig
 from .workloads import PACED_STREAMS, Workload
 
 # Many short turns, because the speed of a shared machine changes within seconds.
-_ROUNDS = 32
+_ROUNDS = 16
 _CLIENTS = 16
 # Requests. Node's compiler takes over 4,000 to settle, and by then it has halved Portkey's cost.
 _FIRST_WARM_UP = 6000
 _WORKLOAD_WARM_UP = 1000
+# Or the gateway that ran last would still have its threads.
+_REST_SECONDS = 11
 # It is compiled, and has a target of its own.
 _RUST_PEER = "TensorZero"
 
@@ -61,7 +64,7 @@ async def run(rig: Rig, workloads: Sequence[Workload], seconds: float, others: S
         progress(workload.title)
         able = [contender for contender in contenders if workload.dialect in contender.dialects]
         results[workload] = await _compare(rig, able, workload, seconds)
-    memory = {contender.name: contender.meter.megabytes() for contender in contenders}
+    memory = await _memory_at_rest(contenders)
     _print_tables(contenders, results, memory)
     return print_findings("Targets", _findings(contenders[0], results, memory))
 
@@ -70,12 +73,17 @@ async def run_against(rig: Rig, workloads: Sequence[Workload], seconds: float, p
     """No workload may cost over a tenth more than in the other install."""
     contenders = [await rig.start_ours(), await rig.start_ours(program=program)]
     results = {workload: await _compare(rig, contenders, workload, seconds) for workload in workloads}
-    _print_tables(contenders, results, {it.name: it.meter.megabytes() for it in contenders})
+    _print_tables(contenders, results, await _memory_at_rest(contenders))
     ratios = {
         workload.title: row[OURS].cpu_seconds / row[OTHER].cpu_seconds for workload, row in results.items()
     }
     findings = [at_most(f"{title}: {OURS} ÷ {OTHER}", ratio, 1.1) for title, ratio in ratios.items()]
     return print_findings("Targets", findings)
+
+
+async def _memory_at_rest(contenders: Sequence[Contender]) -> dict[str, float]:
+    await asyncio.sleep(_REST_SECONDS if len(contenders) > 1 else 0)
+    return {contender.name: contender.meter.megabytes() for contender in contenders}
 
 
 async def _warm_up(
