@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from itertools import islice
-from urllib.parse import urlsplit
+from itertools import chain, islice, pairwise
+from urllib.parse import unquote, urlsplit
 
 from msgspec import Struct
 
 from jan_api.cache import cached
-from jan_api.conversation import Json, Source, Tool, WebSearch
+from jan_api.conversation import Json, Prompt, Source, Text, Tool, WebSearch
 from jan_api.wire import encode, parse_embedded
 
 _MOST_HITS = 100
@@ -23,15 +23,16 @@ _ALLOWING = re.compile(r"(include|allowed)_?domains", re.IGNORECASE)
 _BLOCKING = re.compile(r"(exclude|blocked)_?domains", re.IGNORECASE)
 # A bracket is part of a URL only as one of a pair.
 _URL = re.compile(r"https?://(?:[^\s<>\"`\\()\]]|\([^\s()]{0,200}\))+")
-_LABELLED_URL = re.compile(r"\W{0,8}(url|link|source)\W{1,8}https?://", re.IGNORECASE)
-_TITLE = re.compile(
-    r"^\W{0,8}(?:\d+\W{1,8})?title[*\s]*:(.+)|\[([^\[\]\n]+)\]\(http", re.IGNORECASE | re.MULTILINE
-)
-_NUMBERING = re.compile(r"^[\s#*-]*(\d+[.)]\s)?")
+# In any scheme: DuckDuckGo's server has `ref://` in place of a long URL.
+_LABELLED_URL = re.compile(r"(\W{0,8}(?:url|link|source)\W{1,8})[a-z]+://", re.IGNORECASE)
+_TITLE = re.compile(r"\W{0,8}(?:\d+\W{1,8})?title[*\s]*:(.*)", re.IGNORECASE)
+_LINK_TEXT = re.compile(r"\[([^\[\]\n]+)\]\(http")
+_NUMBERING = re.compile(r"^[\s#*-]*(\[?\d+[.)\]]\s)?")
+_CLAUDE_CODES_ORDER = "Perform a web search for the query: "
 
 
 class Hit(Struct):
-    """One source, with all that the result says about it."""
+    """One source, with all that the result says about it. Its URL is empty if the result does not give it."""
 
     source: Source
     text: str
@@ -45,6 +46,15 @@ def search_tool(name: str) -> Tool:
     )
     query = {"type": "string", "description": "What to search for."}
     return Tool(name, description, {"type": "object", "properties": {"query": query}, "required": ["query"]})
+
+
+def ordered_query(prompt: Prompt) -> str:
+    """The query, if this is Claude Code's search. It would take a model's guess for the results."""
+    said = [block for message in prompt.messages if message.role != "system" for block in message.blocks]
+    if len(said) != 1 or len(prompt.tools) != 1 or not isinstance(said[0], Text):
+        return ""
+    before, _, query = said[0].text.partition(_CLAUDE_CODES_ORDER)
+    return "" if before or (prompt.tool_choice and prompt.tool_choice.mode == "none") else query
 
 
 def query_field(schema: Json) -> str | None:
@@ -62,7 +72,8 @@ def write_arguments(schema: Json, query: str, search: WebSearch) -> Json:
     arguments: Json = {}
     lists = [name for name, spec in _properties(schema).items() if spec.get("type") != "string"]
     for domains, pattern in ((search.allowed, _ALLOWING), (search.blocked, _BLOCKING)):
-        hosts = [_split(domain)[0] for domain in domains]
+        # To block a part of a site is left to the filter.
+        hosts = [host for host, path in map(_split, domains) if pattern is _ALLOWING or not path]
         if hosts and (field := next(filter(pattern.fullmatch, lists), None)):
             arguments[field] = hosts
         elif 0 < len(hosts) <= _MOST_SITES and pattern is _ALLOWING:
@@ -84,7 +95,7 @@ def keep_allowed(reply: Json, search: WebSearch) -> tuple[Json, list[Source]]:
         hits = [hit for hit in hits if not allowed or _is_within(hit.source.url, allowed)]
         text = "\n\n".join(hit.text for hit in hits) or "The search found nothing on the allowed sites."
         reply = {"content": [{"type": "text", "text": text}]}
-    return reply, list({hit.source.url: hit.source for hit in hits}.values())
+    return reply, list({hit.source.url: hit.source for hit in hits if hit.source.url}.values())
 
 
 def _is_within(url: str, domains: list[tuple[str, str]]) -> bool:
@@ -96,12 +107,14 @@ def _is_within(url: str, domains: list[tuple[str, str]]) -> bool:
 
 def _split(address: str) -> tuple[str, str]:
     """The host and the path of a URL, or of a domain as a filter has it."""
+    # A browser takes a backslash for a slash.
+    address = address.strip().replace("\\", "/")
     try:
-        parts = urlsplit(address.strip() if "://" in address else f"//{address.strip()}")
+        parts = urlsplit(address if "://" in address else f"//{address}")
         host = (parts.hostname or "").strip("*.").encode("idna").decode()
     except ValueError:
         return "", ""
-    return host, parts.path.rstrip("/")
+    return host, unquote(parts.path).rstrip("/").casefold()
 
 
 def _find_hits(reply: Json) -> list[Hit]:
@@ -140,29 +153,55 @@ def _first_text(fields: Json, names: tuple[str, ...]) -> str:
 
 
 def _read_text(text: str) -> Iterator[Hit]:
-    """A hit starts as many lines above its URL as the first one does, or else with its paragraph."""
     lines = text.splitlines()
-    marks = [at for at, line in enumerate(lines) if _LABELLED_URL.match(line) and _URL.search(line)]
-    marks = (marks or [at for at, line in enumerate(lines) if _URL.search(line)])[: _MOST_HITS + 1]
-    starts: list[int] = []
-    for floor, mark in zip([-1, *marks], marks, strict=False):
-        if starts:
-            floor = max(floor, mark - (marks[0] - starts[0]) - 1)
-        starts.append(_start_of(lines, mark, floor))
-    for start, mark, end in zip(starts, marks, [*starts[1:], len(lines)], strict=False):
-        url = _URL.findall(lines[mark])[0].rstrip(".,;:*'")
-        whole = "\n".join(lines[start:end]).strip()
-        yield Hit(Source(url, _title_in(whole) or url), whole)
+    marks = _url_lines(lines)[: _MOST_HITS + 1]
+    places = _under_titles(lines, marks) or _like_the_first(lines, marks)
+    for (start, line), (end, _) in pairwise([*places, (len(lines), "")]):
+        url = found[0].rstrip(".,;:*'") if (found := _URL.search(line)) else ""
+        yield Hit(Source(url, _title_in(lines[start:end]) or url), "\n".join(lines[start:end]).strip())
 
 
-def _start_of(lines: list[str], mark: int, floor: int) -> int:
-    """A line that ends in a colon heads the whole list."""
-    while mark - 1 > floor and (above := lines[mark - 1].strip()) and not above.endswith(":"):
-        mark -= 1
-    return mark
+def _url_lines(lines: list[str]) -> list[int]:
+    """Those with one label, `URL:` if there is such, since a page's own text may have a `Source:` too."""
+    labels = {at: found[1] for at, line in enumerate(lines) if (found := _LABELLED_URL.match(line))}
+    best = min(labels.values(), key=lambda label: "url" not in label.lower(), default=None)
+    labelled = [at for at, label in labels.items() if label == best]
+    return labelled or [at for at, line in enumerate(lines) if _URL.search(line)]
 
 
-def _title_in(text: str) -> str:
-    named = _TITLE.search(text)
-    title = (named[1] or named[2]) if named else _NUMBERING.sub("", _URL.sub("", text.partition("\n")[0]))
+def _under_titles(lines: list[str], marks: list[int]) -> list[tuple[int, str]]:
+    """Where each hit starts, and the line with its URL, if hits begin with a `Title:`."""
+    places: list[tuple[int, str]] = []
+    for floor, mark in pairwise([-1, *marks]):
+        start = next((at for at in range(mark, floor, -1) if _TITLE.match(lines[at])), None)
+        if start is None and not places:
+            break
+        # A URL without a title may be a page's own text, so what follows it is of no known source.
+        places.append((mark, "") if start is None else (start, lines[mark]))
+    return places
+
+
+def _like_the_first(lines: list[str], marks: list[int]) -> list[tuple[int, str]]:
+    """A hit starts as many lines above its URL as the first one does, or else with its paragraph."""
+    places: list[tuple[int, str]] = []
+    for floor, mark in pairwise([-1, *marks]):
+        if places:
+            floor = max(floor, mark - (marks[0] - places[0][0]) - 1)
+        start = mark
+        while (
+            start - 1 > floor and lines[start - 1].strip() and (places or not _is_heading(lines[start - 1]))
+        ):
+            start -= 1
+        places.append((start, lines[mark]))
+    return places
+
+
+def _is_heading(line: str) -> bool:
+    """Of the whole list."""
+    return line.rstrip().endswith(":") and not line.lstrip()[0].isdigit()
+
+
+def _title_in(lines: list[str]) -> str:
+    named = next(filter(None, chain(map(_TITLE.match, lines), map(_LINK_TEXT.search, lines[:1]))), None)
+    title = named[1] if named else _NUMBERING.sub("", _URL.sub("", lines[0]))
     return title.removesuffix("()").strip(" *-:<>")[:_LONGEST_TITLE]

@@ -36,6 +36,18 @@ def each(form, between="\n\n"):
         said(each("Title: {title}\nDescription: {text}\nURL: {url}", "\n")),
         said("Results:\n\n" + each("Title: {title}\nURL: {url}\nText: Long.\n\n{text} at https://c.example")),
         said("Found 2:\n" + each("{n}. {title}\n   URL: {url}\n   Summary: {text}")),
+        # SearXNG's, for pages without a description; then Tavily's and Exa's.
+        said(
+            "Source: https://c.example\n\n---\n\n" + each("Title: {title}\nDescription: \nURL: {url}\n{text}")
+        ),
+        said(
+            "Answer: So.\nDetailed Results:\n\n" + each("Title: {title}:\nID: 7\nURL: {url}\nContent: {text}")
+        ),
+        said(
+            each("Title: {title}\nURL: {url}\nHighlights:\nSource: https://b.example\n{text}", "\n\n---\n\n")
+        ),
+        said(each("{n}. {title}:\n   URL: {url}\n   Summary: {text}")),
+        said("Citations:\n" + each("[{n}] {title} {url}\n{text}", "\n")),
         said(each("- [{title}]({url}): {text}", "\n")),
         said(each("## {title}\n{url}\n{text}")),
         said(each("{title} - {url}\n{text}", "\n")) | {"structuredContent": {"result": "..."}},
@@ -64,7 +76,9 @@ def test_sources_are_found_and_filtered_in_each_form_of_result(reply):
         ("bücher.example", "https://xn--bcher-kva.example", True),
         ("a.example/blog", "https://a.example/blog/1?x=1", True),
         ("a.example/*/news", "https://a.example/en/news", True),
+        ("a.example/Blog", "https://a.example/b%6Cog/1", True),
         ("a.example/blog", "https://a.example/blogs", False),
+        ("a.example", "https://c.example\\@a.example", False),
         ("a.example", "https://nota.example", False),
         ("a.example", "https://a.example.c.example", False),
         ("a.example", "https://a.example@c.example", False),
@@ -78,8 +92,18 @@ def test_what_a_domain_covers(domain, url, passes):
     assert bool(keep_allowed(reply, WebSearch(blocked=(domain,)))[1]) != passes
 
 
-def test_under_a_filter_text_without_a_source_is_withheld():
-    assert "rumour" not in str(keep_allowed(said("A rumour."), WebSearch(allowed=("a.example",))))
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A rumour.",
+        f"1. One\n   URL: {A}\n   Summary: apple\n\n2. A rumour\n   URL: ref://ab12 (long URL shortened)",
+        f"Title: Two\nURL: {B}\nText: It says\nURL: {A}\nA rumour.",
+    ],
+)
+def test_under_a_filter_text_without_a_source_is_withheld(text):
+    for search in (WebSearch(allowed=("a.example",)), WebSearch(blocked=("b.example",))):
+        assert "rumour" not in str(keep_allowed(said(text), search))
+    assert all(source.url in (A, B) for source in keep_allowed(said(text), WebSearch())[1])
 
 
 @given(st.lists(st.sampled_from([A, B, "http://[", "URL: ", "Title:", "\n", " ", "(", ")", "[", '"', "é"])))
@@ -89,7 +113,7 @@ def test_no_text_lets_a_blocked_source_through(pieces):
 
 
 def test_the_query_and_the_domains_go_where_the_tool_has_room():
-    search = WebSearch(None, ("a.example/blog", "b.example"), ("c.example",))
+    search = WebSearch(None, ("a.example/blog", "b.example"), ("c.example", "b.example/old"))
     lists = {"include_domains": {"type": "array"}, "excludeDomains": {"type": "array"}}
     assert write_arguments({"properties": {"country": TEXT, "q": TEXT} | lists}, "figs", search) == {
         "q": "figs",
