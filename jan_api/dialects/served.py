@@ -1,11 +1,13 @@
 """Takes a call that the gateway ran out to the client, and back into the model's history.
 
 The client is shown the call in its API's own form, which lacks much of what the model saw. So an opaque token
-goes with it, and comes back with the conversation. The gateway keeps nothing: any worker can read the token,
-and no other key has it.
+goes with it, and comes back with the conversation. Any worker can read it, and no other key has it. It is not
+signed, since it tells the model nothing that the client could not have written itself.
 """
 
 import base64
+import re
+from collections.abc import Container, Iterator
 from itertools import takewhile
 
 import msgspec
@@ -16,6 +18,7 @@ from jan_api.errors import FieldError
 from jan_api.wire import parse_embedded
 
 _TAG = "jancall1:"
+_LINK = re.compile(r"https?://[^\s<>\"`\]]+")
 _DECLINED = "ERROR: the user declined this call."
 
 
@@ -39,6 +42,15 @@ def query_of(call: ToolCall) -> str:
     except (ValueError, RecursionError):
         return ""
     return query if isinstance(query, str) else ""
+
+
+def find_links(text: str, urls: Container[str]) -> Iterator[tuple[int, str]]:
+    """Each place where the text links to one of these URLs."""
+    for link in _LINK.finditer(text):
+        # What follows a link may look like a part of it, and a URL may end in a bracket of its own.
+        bare = link[0].rstrip(".,;:!?*'")
+        if url := next((it for it in (link[0], bare, bare[:-1], bare.rstrip(").")) if it in urls), None):
+            yield link.start(), url
 
 
 def unfold(prompt: Prompt) -> Prompt:

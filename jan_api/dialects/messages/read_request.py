@@ -103,6 +103,8 @@ def _read_assistant_block(block: Json) -> Block:
         return Reasoning("", take(block, "data", str), "redacted")
     if kind == "web_search_tool_result" and (served := search.read_result(block)):
         return served
+    if kind == "text":
+        block = search.without_our_citations(block)
     return _read_content(block)
 
 

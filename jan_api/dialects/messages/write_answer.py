@@ -32,6 +32,8 @@ class MessagesWriter:
         self._is_filler = False
         self._before = self._after = b""
         self._searches: list[ServedCall] = []
+        # Of the open block, once there are sources to cite.
+        self._pieces: list[str] = []
 
     def reply(self, reply: Reply) -> Json:
         message = self._message(reply.finish.usage) | _write_stop(reply.finish)
@@ -39,6 +41,10 @@ class MessagesWriter:
             message["content"].append(_write_block(block))
             if isinstance(block, ServedCall):
                 message["content"].append(self._write_search_result(block))
+            elif isinstance(block, Text) and self._searches:
+                message["content"][-1]["citations"] = (
+                    search.write_citations(block.text, self._searches) or None
+                )
         message["usage"] |= search.write_usage(self._searches)
         return message | reply.finish.extension
 
@@ -47,6 +53,8 @@ class MessagesWriter:
         for event in events:
             if isinstance(event, Delta):
                 frames += (self._before, encode(event.text), self._after)
+                if self._searches:
+                    self._pieces.append(event.text)
             elif isinstance(event, BlockStart):
                 frames.append(self._start_block(event.block))
             elif isinstance(event, BlockEnd):
@@ -93,7 +101,7 @@ class MessagesWriter:
             return b""
         frames = self._end_block(None)
         self._index += 1
-        self._block = block
+        self._block, self._pieces = block, []
         kind, field = _DELTAS[type(block)]
         self._before, _, self._after = self._delta({"type": kind, field: ""}).rpartition(b'""')
         empty = _write_block(replace(block, arguments="{}") if isinstance(block, ToolCall) else block)
@@ -121,6 +129,9 @@ class MessagesWriter:
         frames = b""
         if isinstance(block, Reasoning) and not _is_redacted(block):
             frames = self._delta({"type": "signature_delta", "signature": _signature(reasoning or block)})
+        elif isinstance(block, Text) and self._searches:
+            for citation in search.write_citations("".join(self._pieces), self._searches):
+                frames += self._delta({"type": "citations_delta", "citation": citation})
         frames += self._close()
         if isinstance(block, ServedCall):
             self._index += 1

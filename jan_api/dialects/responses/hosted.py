@@ -1,10 +1,9 @@
 """The hosted tools that the gateway can serve, `web_search` and `mcp`, and the items for their calls."""
 
-import re
 from collections.abc import Mapping
 
 from jan_api.conversation import Json, Message, ServedCall, ServerTools, Text, ToolFilter, WebSearch
-from jan_api.dialects.served import query_of, read_token, write_token
+from jan_api.dialects.served import find_links, query_of, read_token, write_token
 from jan_api.errors import FieldError
 from jan_api.wire import new_id, take, take_object, take_strings
 
@@ -22,12 +21,11 @@ PROGRESS = {
     "mcp_call": ("in_progress",),
     "mcp_list_tools": ("in_progress",),
 }
-_LINK = re.compile(r"https?://[^\s<>\"\]]+")
 
 
 def read_service(kind: str, tool: Json) -> WebSearch | ServerTools | None:
     if kind.startswith("web_search"):
-        return take_object(tool, "filters", _read_domains, WebSearch())
+        return take_object(tool, "filters", read_domains, WebSearch())
     if kind != "mcp":
         return None
     has_address = any(tool.get(name) for name in ("server_url", "connector_id"))
@@ -38,7 +36,7 @@ def read_service(kind: str, tool: Json) -> WebSearch | ServerTools | None:
     return ServerTools(take(tool, "server_label", str, ""), has_address, allowed, *_read_approval(tool))
 
 
-def _read_domains(filters: Json) -> WebSearch:
+def read_domains(filters: Json) -> WebSearch:
     allowed, blocked = take_strings(filters, "allowed_domains"), take_strings(filters, "blocked_domains")
     return WebSearch(None, tuple(allowed), tuple(blocked))
 
@@ -138,11 +136,13 @@ def write_token_items(call: ServedCall) -> list[Json]:
 
 def write_citations(text: str, titles: Mapping[str, str]) -> list[Json]:
     """One for each link in the text that is the URL of a source."""
-    citations = []
-    for link in _LINK.finditer(text):
-        # What follows a link may look like a part of it, and a URL may end in a bracket of its own.
-        bare = link[0].rstrip(".,;:!?*'")
-        if url := next((it for it in (link[0], bare, bare[:-1], bare.rstrip(").")) if it in titles), None):
-            place = {"start_index": link.start(), "end_index": link.start() + len(url)}
-            citations.append({"type": "url_citation", "url": url, "title": titles[url], **place})
-    return citations
+    return [
+        {
+            "type": "url_citation",
+            "url": url,
+            "title": titles[url],
+            "start_index": at,
+            "end_index": at + len(url),
+        }
+        for at, url in find_links(text, titles)
+    ]

@@ -158,10 +158,19 @@ def _apply(kind: str, item: Json, prompt: Prompt, tools: ToolSet) -> None:
         take_object(item, "tools", tools.update, None)
 
 
+def _label_of(tool: Json | None) -> str:
+    """What tells one `mcp` tool from another."""
+    return str((tool or {}).get("server_label") or "")
+
+
 def _read_tool_choice(choice: Json, prompt: Prompt) -> None:
     if choice.get("type") == "allowed_tools":
-        allowed = set(take_each(choice, "tools", name_of))
-        prompt.tools = tuple(tool for tool in prompt.tools if tool.name in allowed)
+        allowed = set(take_each(choice, "tools", lambda it: (name_of(it), _label_of(it))))
+        prompt.tools = tuple(
+            it
+            for it in prompt.tools
+            if (it.name, "") in allowed or (it.name, _label_of(it.source)) in allowed
+        )
         prompt.tool_choice = take_choice(choice, "mode", reading.OPENAI_CHOICES, ToolChoice("auto"))
         return
     name = name_of(choice)
