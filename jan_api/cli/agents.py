@@ -87,6 +87,8 @@ def _configure_codex(connection: Connection) -> Settings:
         f"{provider}.env_key": KEY_VARIABLE,
         f"{provider}.wire_api": "responses",
         f"{provider}.stream_idle_timeout_ms": _TIMEOUT_MS,
+        # Under OpenAI's newer names, Codex has no search but this one.
+        f"{provider}.supports_standalone_web_search": "standalone" in connection.searches_in,
         "model_context_window": connection.context_window,
         "web_search": None if "responses" in connection.searches_in else "disabled",
     }

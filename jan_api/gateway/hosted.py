@@ -45,15 +45,32 @@ def tools_to_serve(
 
 
 def apis_with_search(runtime: Runtime, caller: Caller, candidates: Candidates) -> list[str]:
-    """The dialects in which this caller's web search has a chance with these models."""
+    """The dialects in which this caller's web search has a chance with these models, and Codex's route."""
     if caller.local_only:
         return []
+    if runtime.config.tools.web_search:
+        return [MESSAGES.name, RESPONSES.name, "standalone"]
     members = [runtime.catalog.facts_of(target) for target in candidates.targets]
     return [
         dialect.name
         for dialect in (MESSAGES, RESPONSES)
-        if runtime.config.tools.web_search or any(_takes_hosted_tools(facts, dialect) for facts in members)
+        if any(_takes_hosted_tools(facts, dialect) for facts in members)
     ]
+
+
+def search_origin_for(runtime: Runtime, caller: Caller) -> str:
+    """The SERVER/TOOL for a search that no vendor could serve instead."""
+    if caller.local_only:
+        raise _may_not_search()
+    if caller is ANONYMOUS or not (origin := runtime.config.tools.web_search):
+        message = 'Web search is not set up. Set `tools.web_search = "SERVER/TOOL"` in the config.'
+        raise GatewayError(400, message)
+    return origin
+
+
+def _may_not_search(param: str | None = None) -> GatewayError:
+    message = "This key is local-only, so it may not search the web."
+    return GatewayError(403, message, code="web_search_not_allowed", param=param)
 
 
 def _takes_hosted_tools(facts: ModelFacts, dialect: Dialect) -> bool:
@@ -77,8 +94,7 @@ def _withhold_search(call: Call, request: ClientRequest, searches: list[Tool]) -
     prompt = request.prompt
     assert prompt
     if any(map(prompt.depends_on, searches)):
-        message = "This key is local-only, so it may not search the web."
-        raise GatewayError(403, message, code="web_search_not_allowed", param="tools")
+        raise _may_not_search("tools")
     call.withheld += [tool.hosted for tool in searches]
     tools = tuple(tool for tool in prompt.tools if tool not in searches)
     request.prompt = replace(prompt, tools=tools, source=None)

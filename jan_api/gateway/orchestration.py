@@ -45,8 +45,12 @@ def may_not_run_tools() -> GatewayError:
     return GatewayError(403, message, code="tools_not_allowed")
 
 
-def runner_for(runtime: Runtime, call: Call, permit: Permit) -> Runner:
-    return Runner(runtime.toolbox, call, partial(_may_use, runtime, permit))
+def runner_for(runtime: Runtime, call: Call, permit: Permit, *, searches: bool = False) -> Runner:
+    """From here on, a key that loses a tool loses its calls to it."""
+    runner = Runner(runtime.toolbox, call, partial(_may_use, runtime, permit, searches=searches))
+    other = permit.objection
+    permit.objection = lambda caller: (other and other(caller)) or runner.objection()
+    return runner
 
 
 def _may_use(runtime: Runtime, permit: Permit, origin: Origin, *, searches: bool = False) -> bool:
@@ -140,10 +144,7 @@ def orchestrate(
     asked = read_values(request.fields, "max_turns").get("max_turns")
     max_turns = read_max_turns(asked, MOST_TURNS) if hosted else read_max_turns(asked)
     ask = partial(_take_turn, dispatch, request, permit)
-    tools, other_objection = _own_tools(runtime, call, permit, hosted), permit.objection
-    permit.objection = lambda caller: (
-        (other_objection and other_objection(caller)) or tools.runner.objection()
-    )
+    tools = _own_tools(runtime, call, permit, prompt, hosted)
     batches = run_loop(prompt, ask, tools, max_turns=max_turns, is_stream=request.stream)
     held: list[Event] = []
     try:
@@ -161,13 +162,18 @@ def orchestrate(
     return writer.stream(held) if request.stream else write_whole(writer, held)
 
 
-def _own_tools(runtime: Runtime, call: Call, permit: Permit, hosted: Sequence[Tool]) -> OwnTools:
+def _own_tools(
+    runtime: Runtime, call: Call, permit: Permit, prompt: Prompt, hosted: Sequence[Tool]
+) -> OwnTools:
     if not hosted:
         return OwnTools(runner_for(runtime, call, permit))
     may_use = partial(_may_use, runtime, permit)
     searches = any(isinstance(tool.service, WebSearch) for tool in hosted)
-    runner = Runner(runtime.toolbox, call, partial(may_use, searches=searches))
-    return HostedTools(runner, hosted, runtime.config.tools.web_search or "", may_use)
+    runner = runner_for(runtime, call, permit, searches=searches)
+    approved = [it.item_id for it in prompt.approved]
+    answers = runtime.rpc.call_all("used_approvals", list[str], approved) if approved else []
+    used = {id for answer in answers for id in answer or ()}
+    return HostedTools(runner, hosted, runtime.config.tools.web_search or "", may_use, used)
 
 
 def _take_turn(dispatch: Dispatch, request: ClientRequest, permit: Permit, prompt: Prompt) -> Batches:

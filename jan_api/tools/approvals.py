@@ -16,6 +16,8 @@ log = logging.getLogger("jan_api")
 
 APPROVAL_SECONDS = 120.0
 _SETTLED_KEPT = 100
+_USED_KEPT = 10_000
+_LONGEST_ID = 64
 
 Verdict = Literal["allowed", "denied", "timed_out", "withdrawn"]
 
@@ -40,6 +42,7 @@ class Approvals:
         self.timeout = APPROVAL_SECONDS
         self._waiting: dict[str, Approval] = {}
         self._settled: deque[Json] = deque(maxlen=_SETTLED_KEPT)
+        self._used: deque[str] = deque(maxlen=_USED_KEPT)
         self._lock = threading.Lock()
 
     def request(self, key_name: str, origin: Origin, arguments: Json) -> Approval:
@@ -91,6 +94,16 @@ class Approvals:
             self._decide(approval, "allowed" if allow else "denied", approver or "the operator")
         log.info("Approval %s was %s by %s", id, "given" if allow else "refused", approver or "the operator")
         return True
+
+    def note_used(self, id: str) -> None:
+        """A client's own approval of a call, which comes again whenever that client repeats its request."""
+        with self._lock:
+            self._used.append(id[:_LONGEST_ID])
+
+    def used_approvals(self, ids: list[str]) -> list[str]:
+        """Those of them under which this worker has run a call."""
+        with self._lock:
+            return list(set(ids).intersection(self._used))
 
     def _decide(self, approval: Approval, verdict: Verdict, by: str = "") -> None:
         del self._waiting[approval.id]

@@ -1,7 +1,8 @@
 """Serves a request's hosted tools, web search and MCP servers, beside the tools that its client runs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Sequence
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,24 +10,26 @@ from msgspec.structs import replace
 from jan_api.cache import cached
 from jan_api.conversation import (
     Block,
+    Json,
     Message,
     Prompt,
     ServedCall,
     ServerTools,
+    Source,
     Text,
     Tool,
     ToolCall,
     ToolChoice,
     WebSearch,
 )
-from jan_api.errors import FieldError, GatewayError
+from jan_api.errors import FieldError
 from jan_api.events import BlockEnd, BlockStart, Delta, Event
 from jan_api.tools import search
 from jan_api.tools.job import Job, read_arguments
-from jan_api.tools.loop import OwnTools, Steps, not_on_offer
-from jan_api.tools.policy import Offer, Origin, qualified_name
+from jan_api.tools.loop import OwnTools, Steps, demands_call, not_on_offer
+from jan_api.tools.policy import Offer, Origin, is_of_server, qualified_name
 from jan_api.tools.results import read_result
-from jan_api.tools.runner import Runner, servers_down
+from jan_api.tools.runner import Runner, no_search, servers_down
 from jan_api.tools.session import McpTool
 from jan_api.wire import encode, new_id
 
@@ -44,17 +47,24 @@ class HostedTools(OwnTools):
     """The tools that stand in for one request's `hosted` ones. The client is shown each of their calls.
 
     `search_origin` is the setting `tools.web_search`. `may_use` says which tools the key may ask for by name.
+    `used_approvals` has those of the client's approvals under which a call has run already.
     """
 
     is_shown = True
 
     def __init__(
-        self, runner: Runner, hosted: Sequence[Tool], search_origin: str, may_use: Callable[[Origin], bool]
+        self,
+        runner: Runner,
+        hosted: Sequence[Tool],
+        search_origin: str,
+        may_use: Callable[[Origin], bool],
+        used_approvals: Container[str],
     ) -> None:
         super().__init__(runner)
         self._hosted = hosted
         self._search_origin = search_origin
         self._may_use = may_use
+        self._used_approvals = used_approvals
         self._offered: dict[str, _Offered] = {}
         self._uses: Counter[str] = Counter()
         self._most_calls: int | None = None
@@ -64,9 +74,9 @@ class HostedTools(OwnTools):
 
     def owns(self, name: str) -> bool:
         """A name that nobody has is for the client to refuse, if it has tools."""
-        return name in self._offered or not self.is_shared
+        return name in self._offered or not (self.is_shared or name in self._taken)
 
-    def begin(self, prompt: Prompt) -> Steps[Prompt]:
+    def begin(self, prompt: Prompt, *, is_last: bool) -> Steps[Prompt]:
         offer, down = yield from self.runner.listing(self._is_needed)
         self._theirs = tuple(tool for tool in prompt.tools if tool not in self._hosted)
         self._taken = {tool.name for tool in self._theirs}
@@ -81,13 +91,20 @@ class HostedTools(OwnTools):
         yield [event for call in self._listings(prompt) for event in _events(call)]
         if approved := [replace(call, form="mcp") for call in prompt.approved if self._is_offered(call)]:
             results = yield from self._run([*approved], cut_off=False)
-            prompt = replace(prompt, messages=[*prompt.messages, Message("tool", results)])
-            return self.next_turn(prompt, is_last=False)
-        return self._apply_choice(replace(prompt, tools=self._tools))
+            added = [Message("tool", results)]
+        elif ours and (query := search.ordered_query(prompt)):
+            call = ToolCall(new_id("call_"), ours[0].name, encode({"query": query}).decode())
+            results = yield from self.run([call], cut_off=False)
+            added = [Message("assistant", [call]), Message("tool", results)]
+        elif is_last and not demands_call(prompt.tool_choice):
+            return replace(prompt, tools=self._without_ours())
+        else:
+            return self._apply_choice(replace(prompt, tools=self._tools))
+        return self.next_turn(replace(prompt, messages=[*prompt.messages, *added]), is_last=is_last)
 
     def next_turn(self, prompt: Prompt, *, is_last: bool) -> Prompt:
         """A model that has used our tools up goes without them, so that it has to answer."""
-        tools = self._theirs if is_last or self._is_spent else self._tools
+        tools = self._without_ours() if is_last or self._is_spent else self._tools
         return replace(prompt, tools=tools, tool_choice=ToolChoice("auto") if tools else None)
 
     def run(self, calls: list[ToolCall], *, cut_off: bool) -> Steps[list[Block]]:
@@ -97,12 +114,15 @@ class HostedTools(OwnTools):
             shown[-1].ends_turn = True
         return (yield from self._run(served, cut_off=cut_off))
 
+    def _without_ours(self) -> tuple[Tool, ...]:
+        """A request that is left with a vendor's tools alone would be refused for any other model."""
+        return self._theirs if self.is_shared else ()
+
     def _is_needed(self, server: str) -> bool:
-        name = server.casefold()
         return any(
-            it.service.label.casefold() == name
+            it.service.label.casefold() == server.casefold()
             if isinstance(it.service, ServerTools)
-            else self._search_origin.casefold().startswith(f"{name}/")
+            else is_of_server(self._search_origin, server)
             for it in self._hosted
         )
 
@@ -110,13 +130,10 @@ class HostedTools(OwnTools):
         if found := offer.find(self._search_origin):
             assert hosted.service
             return [search.search_tool(self._add(_Offered(*found, hosted.service), "web_search"))]
-        if not prompt.depends_on(hosted):
-            self.runner.call.withheld.append(hosted.hosted)
-            return []
-        if down:
-            raise servers_down(down)
-        message = "Web search is set up with a tool that is missing or denied. `jan-api check` says which."
-        raise GatewayError(503, message, code="tools_unavailable", should_retry=False)
+        if prompt.depends_on(hosted):
+            raise no_search(down)
+        self.runner.call.withheld.append(hosted.hosted)
+        return []
 
     def _offer_server(self, wanted: ServerTools, offer: Offer, down: list[str]) -> list[Tool]:
         label = wanted.label.casefold()
@@ -212,12 +229,11 @@ class HostedTools(OwnTools):
         limits = [(self._uses.total(), self._most_calls)]
         if offered and isinstance(service := offered.service, WebSearch):
             limits.append((self._uses[call.name], service.max_uses))
-            query = (read_arguments(call.arguments) or {}).get("query")
-            if isinstance(query, str) and query.strip():
-                arguments = search.write_arguments(offered.tool.schema, query, service)
-                job.request = ToolCall(call.id, call.name, encode(arguments).decode())
-            else:
-                job.refuse("invalid", "The search was not run: it needs a `query`")
+            _aim(job, offered.tool, (read_arguments(call.arguments) or {}).get("query"), service)
+        if call.is_approved and call.item_id in self._used_approvals:
+            job.refuse(
+                "denied", f"Tool call '{call.name}' ran in an earlier request, and its result was lost"
+            )
         if any(most is not None and used >= most for used, most in limits):
             self._is_spent = True
             job.refuse("over_limit", f"Tool '{call.name}' has been used as often as it may be. Answer now")
@@ -228,11 +244,41 @@ class HostedTools(OwnTools):
         if not isinstance(call, ServedCall):
             return job.result()
         reply = job.reply
-        if job.outcome == "ok" and isinstance(service := self._offered[call.name].service, WebSearch):
-            reply, call.sources = search.keep_allowed(reply, service)
+        if isinstance(service := self._offered[call.name].service, WebSearch):
+            reply, call.sources = _found_by(job, service)
         call.outcome = job.outcome
         call.output = [part.text if isinstance(part, Text) else part for part in read_result(reply)]
         return call.result()
+
+
+def run_searches(
+    runner: Runner, search_origin: str, searches: list[tuple[str, WebSearch]]
+) -> Generator[None, None, list[str]]:
+    """Outside any conversation. Gives the text that a model is to get for each."""
+    offer, down = yield from runner.listing(partial(is_of_server, search_origin))
+    if not (found := offer.find(search_origin)):
+        raise no_search(down)
+    origin, tool = found
+    jobs = [_aim(runner.job(ToolCall("", "web_search"), origin), tool, *it) for it in searches]
+    yield from runner.run(jobs)
+    return [
+        "\n".join(it.text for it in read_result(_found_by(job, wanted)[0]) if isinstance(it, Text))
+        for job, (_, wanted) in zip(jobs, searches, strict=True)
+    ]
+
+
+def _aim(job: Job, tool: McpTool, query: object, wanted: WebSearch) -> Job:
+    """Gives a search the arguments that its tool takes."""
+    if isinstance(query, str) and query.strip():
+        arguments = search.write_arguments(tool.schema, query, wanted)
+        job.request = ToolCall(job.request.id, job.request.name, encode(arguments).decode())
+    else:
+        job.refuse("invalid", "The search was not run: it needs a `query`")
+    return job
+
+
+def _found_by(job: Job, wanted: WebSearch) -> tuple[Json, list[Source]]:
+    return search.keep_allowed(job.reply, wanted) if job.outcome == "ok" else (job.reply, [])
 
 
 def _events(call: ToolCall) -> list[Event]:

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, Future
 
 import msgspec
 
-from jan_api.conversation import Json, ToolCall, ToolResult
+from jan_api.conversation import Json, ServedCall, ToolCall, ToolResult
 from jan_api.tools.approvals import Approval
 from jan_api.tools.failures import ServerFailure
 from jan_api.tools.policy import Origin, Verdict
@@ -129,6 +129,8 @@ class Job:
         session = self._toolbox.sessions.get(server)
         if session is None or self._judge(self.origin) == "deny":
             return self._withdrawn()
+        if isinstance(self.request, ServedCall) and self.request.is_approved:
+            self._toolbox.approvals.note_used(self.request.item_id)
         self.started_at = started_at = time.monotonic()
         try:
             result = session.call(self.origin.tool, self._arguments, self._abandoned, self._hear)

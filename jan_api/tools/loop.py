@@ -68,7 +68,7 @@ class OwnTools:
     def owns(self, name: str) -> bool:
         return True
 
-    def begin(self, prompt: Prompt) -> Steps[Prompt]:
+    def begin(self, prompt: Prompt, *, is_last: bool) -> Steps[Prompt]:
         """The prompt for the first turn."""
         choice = prompt.tool_choice or _AUTO
         if choice.mode != "none":
@@ -199,7 +199,7 @@ class _Loop:
 
     def run(self, prompt: Prompt, max_turns: int) -> Steps[None]:
         tools, merger = self._tools, self._merger
-        prompt = yield from merger.add(tools.begin(prompt))
+        prompt = yield from merger.add(tools.begin(prompt, is_last=max_turns == 1))
         for turn in range(1, max_turns + 1):
             reply = yield from self._take_turn(prompt)
             calls = [block for block in reply.blocks if isinstance(block, ToolCall)]

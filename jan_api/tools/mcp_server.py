@@ -29,9 +29,11 @@ def answer(request: Request, runner: Runner) -> Flow[Json]:
 def _call_tool(request: Request, runner: Runner) -> Generator[Json | None, None, Json]:
     name = request.params["name"]
     offer = yield from runner.offer(name)
-    mcp_wire.check_argument_headers(request, next((it.schema for it in offer.tools if it.name == name), {}))
+    origin = offer.origins.get(name)
+    schema = next((tool.schema for it, tool in offer.entries() if it == origin), {})
+    mcp_wire.check_argument_headers(request, schema)
     arguments = encode(request.params.get("arguments") or {}).decode()
-    job = runner.job(ToolCall("", name, arguments), offer.origins.get(name))
+    job = runner.job(ToolCall("", name, arguments), origin)
     relay = _ProgressRelay(job, request.progress_token)
     with closing(runner.run([job])) as ticks:
         for _ in ticks:

@@ -6,11 +6,11 @@ carries its version. Like `mcp_client`, this module is imported only when it is 
 
 from collections.abc import Mapping
 
+import msgspec
 from mcp import types
 from mcp.shared import inbound
 from mcp.types import methods
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION, MODERN_PROTOCOL_VERSIONS
-from msgspec import Struct
 from pydantic import ValidationError
 
 from jan_api import __version__
@@ -37,7 +37,7 @@ class RpcError(GatewayError):
         self.data = data
 
 
-class Request(Struct):
+class Request(msgspec.Struct):
     """A client's message. Without an id, it gets no answer."""
 
     id: RequestId | None
@@ -64,8 +64,7 @@ def read_request(body: Json, headers: Mapping[str, str]) -> Request:
     try:
         message = (types.JSONRPCRequest if "id" in body else types.JSONRPCNotification).model_validate(body)
     except ValidationError:
-        problem = "The body must be one JSON-RPC request or notification."
-        raise RpcError(400, types.INVALID_REQUEST, problem) from None
+        raise _not_one_message() from None
     params = message.params or {}
     version = headers.get(inbound.MCP_PROTOCOL_VERSION_HEADER, _UNSTATED_VERSION)
     request = Request(id_of(body), message.method, params, version, headers)
@@ -122,7 +121,13 @@ def write_error(request_id: RequestId | None, error: GatewayError) -> Json:
 
 
 def unreadable(error: GatewayError) -> RpcError:
-    return RpcError(error.status, types.PARSE_ERROR, error.message)
+    is_json = isinstance(error.__context__, msgspec.ValidationError)
+    return _not_one_message() if is_json else RpcError(error.status, types.PARSE_ERROR, error.message)
+
+
+def _not_one_message() -> RpcError:
+    problem = "The body must be one JSON-RPC request or notification, and not a batch."
+    return RpcError(400, types.INVALID_REQUEST, problem)
 
 
 def unknown_tool() -> RpcError:

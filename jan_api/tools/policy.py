@@ -143,7 +143,7 @@ class Policy:
             )
         if any(origin.is_named(name) for origin in self._verdicts):
             return "is denied by the rules for tools; allow it"
-        if any(name.casefold().startswith(f"{server.casefold()}/") for server in self._unknown):
+        if any(is_of_server(name, server) for server in self._unknown):
             return None
         nearest = get_close_matches(name, [*map(str, self._verdicts)], n=1, cutoff=0.3)
         return "is no server's tool" + (f"; the nearest is {nearest[0]!r}" if nearest else "")
@@ -204,7 +204,14 @@ def _make_offer(known: Mapping[Origin, Tool], denied: Container[Origin]) -> Offe
             tool = replace(tool, name=name)
         tools.append(tool)
     others = {origin.tool: origin for origin in known if origin.tool not in owners}
-    return Offer(tuple(tools), others | origins)
+    # A tool loses its longer name while its namesake's server is down, and a client may still use that.
+    longer = {qualified_name(origin, ()): origin for origin in permitted}
+    return Offer(tuple(tools), longer | others | origins)
+
+
+def is_of_server(name: str, server: str) -> bool:
+    """`name` is SERVER/TOOL."""
+    return name.casefold().startswith(f"{server.casefold()}/")
 
 
 def qualified_name(origin: Origin, taken: Container[str]) -> str:

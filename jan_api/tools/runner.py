@@ -37,10 +37,10 @@ class Runner:
         self._wake = threading.Event()
 
     def offer(self, demanded: str | None = None) -> Generator[None, None, Offer]:
-        """Raises a 503 if a server is down, and the offer lacks the demanded tool or has none at all."""
+        """Raises a 503 if a server is down, and no other has the demanded tool, or any at all."""
         offer, missing = yield from self.listing(lambda server: True)
         # A model that lacks its tools makes an answer up.
-        if missing and not offer.has(demanded):
+        if missing and not (offer.has(demanded) or demanded in offer.origins):
             raise servers_down(missing)
         return offer
 
@@ -110,6 +110,14 @@ def _advance(jobs: list[Job]) -> float | None:
         job.advance()
     deadlines = [job.approval.deadline if job.approval else math.inf for job in jobs if not job.outcome]
     return min(deadlines, default=None)
+
+
+def no_search(down: list[str]) -> GatewayError:
+    """`down` has the server of `tools.web_search`, if that is the cause."""
+    if down:
+        return servers_down(down)
+    message = "Web search is set up with a tool that is missing or denied. `jan-api check` says which."
+    return GatewayError(503, message, code="tools_unavailable", should_retry=False)
 
 
 def servers_down(names: list[str]) -> GatewayError:

@@ -11,7 +11,7 @@ from jan_api.runtime.reloading import LastGood
 from jan_api.runtime.report import answer_other_workers
 from jan_api.runtime.state import Runtime
 from jan_api.runtime.trace import trace_lookups
-from jan_api.web import docs, mcp, model_routes, models, ollama, operator, responses
+from jan_api.web import docs, mcp, model_routes, models, ollama, operator, responses, search
 from jan_api.web.context import with_contexts
 from jan_api.web.guards import guard
 from jan_api.web.lean_flask import LeanFlask
@@ -22,6 +22,7 @@ BLUEPRINTS = [
     responses.blueprint,
     ollama.blueprint,
     mcp.blueprint,
+    search.blueprint,
     models.blueprint,
     docs.blueprint,
     operator.blueprint,
@@ -32,7 +33,7 @@ def create_app(source: ConfigSource, last_good: LastGood | None = None) -> Flask
     """Starts threads, so under a forking server call it in the worker."""
     log_to_stderr()
     runtime = Runtime(source, last_good or LastGood(load_servable(source)))
-    runtime.rpc.offer(*trace_lookups(runtime))
+    runtime.rpc.offer(*trace_lookups(runtime), runtime.toolbox.approvals.used_approvals)
     answer_other_workers(runtime)
     atexit.register(runtime.close)
     app = LeanFlask("jan_api.web")

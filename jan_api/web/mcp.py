@@ -45,7 +45,6 @@ def serve() -> Response:
             return Response(status=202, headers={"Content-Type": "application/json"})
         permit = admit(context)
         runner = runner_for(context.runtime, context.call, permit)
-        permit.objection = lambda _: runner.objection()
         if request.method == "tools/call":
             context.call.is_model_call, context.call.known_as = True, _known_as(context, request.id)
             context.resources.callback(permit.close)

@@ -208,6 +208,13 @@ def _operator_paths() -> Json:
             id=1,
             method="tools/list",
         ),
+        "/alpha/search": _post(
+            "Tools",
+            "Search the web, as Codex asks for it",
+            "commands",
+            {"commands": _OBJECT, "settings": _OBJECT},
+            commands={"search_query": [{"q": "llama.cpp"}]},
+        ),
         "/approvals": _get("Tools", "List the tool calls that wait for approval"),
         "/approvals/{id}": _post(
             "Tools", "Allow or deny a tool call", "allow", {"allow": _BOOLEAN}, allow=True

@@ -36,8 +36,7 @@ def start(start_llama, start_gateway, tmp_path):
 def test_claude_code_answers_from_a_search(start):
     # Its search is a conversation of its own, and only the sources of that lead to the last answer.
     cues = {
-        "Perform a web search": Answer(calls=[SEARCH]),
-        "called membrillo": Answer("Spaniards have a word for it."),
+        "called membrillo": Answer("Spaniards have a word for it: https://food.example/quince"),
         '"url":"https://food.example/quince"': Answer(FOUND),
     }
     gateway, calls = start(
@@ -45,7 +44,7 @@ def test_claude_code_answers_from_a_search(start):
     )
     options = ["--allowedTools=WebSearch"]
     assert FOUND in run_agent(gateway, "claude", "Look it up.", *options, env={"ENABLE_TOOL_SEARCH": "false"})
-    assert calls() == ["quince paste"]
+    assert calls() == ["quince"]
     assert {turn["key_name"] for turn in turns(gateway, 3)} == {"launch"}
 
 
@@ -61,6 +60,20 @@ def test_codex_answers_from_a_search_beside_its_own_tool_and_keeps_its_cache(sta
     assert calls() == ["quince paste"]
     for earlier, later in pairwise(turns(gateway, 3)):
         assert later["cached_tokens"] >= earlier["input_tokens"] - 1
+
+
+def test_codex_searches_under_one_of_openais_names(upstream, start_gateway, tmp_path):
+    alias = '[aliases]\n"gpt-*" = "model"\n'
+    gateway = start_gateway(search_config(tmp_path / "calls") + upstream.provider(kind="vllm") + alias)
+    script = 'text(await tools.web__run({search_query: [{q: "quince"}]}))'
+    upstream.queue(Answer(calls=[Use("exec", {"input": script})]))
+    only = ["--config", 'tools.web_search.allowed_domains=["food.example"]']
+
+    assert "web search: quince" in run_agent(
+        gateway, "codex", "Go.", *only, options=["--model", "gpt-6.3-astra"]
+    )
+    seen = json.dumps(upstream.last.json["messages"][-1])
+    assert "membrillo" in seen and "autumn" not in seen
 
 
 @pytest.mark.parametrize("agent", ["claude", "codex"])

@@ -143,6 +143,56 @@ def test_a_responses_client_gets_the_search_and_citations(stage, stream):
     ]
 
 
+@each_mode
+def test_a_messages_client_gets_citations_and_anthropic_never_does(stage, stream):
+    stage.upstream.queue(
+        Answer(calls=[search("a")]), Answer(f"See [it]({URLS[1]}), {URLS[1]} and https://c.example.")
+    )
+    said = stage.message(stream, tools=[SEARCH]).to_dict()["content"]
+    assert [(it["title"], it["url"]) for it in said[-1]["citations"]] == [PAGES[1][:2]]
+
+    del said[1]["content"][0]
+    assert stage.post(
+        "/messages", model="claude", messages=[*HI, {"role": "assistant", "content": said}, *HI]
+    ).ok
+    sent = json.dumps(stage.vendor.last.json)
+    assert "no longer at hand" in sent and not any(it in sent for it in ("encrypted_", "srvtoolu"))
+
+
+@each_mode
+def test_claude_codes_search_is_made_whatever_the_model_does(stage, stream):
+    order = [{"role": "user", "content": "Perform a web search for the query: quince"}]
+    options = {
+        "system": "Search.",
+        "messages": order,
+        "tools": [SEARCH | {"allowed_domains": ["food.example"]}],
+    }
+    use, result, _ = stage.message(stream, tool_choice={"type": "auto"}, **options).content
+    assert (use.input, [it.url for it in result.content]) == ({"query": "quince"}, URLS[:1])
+    assert len(stage.upstream.requests) == 1 and "membrillo" in "".join(stage.last_turn().values())
+
+    assert len(stage.message(stream, tool_choice={"type": "none"}, **options).content) == 1
+    assert stage.journal == ["quince site:food.example"]
+
+
+def test_codex_can_search_apart_from_a_model(stage):
+    def ask(key, **commands):
+        settings = {"filters": {"blocked_domains": ["shop.example"]}}
+        return stage.gateway.post("/alpha/search", {"commands": commands, "settings": settings}, key=key)
+
+    key = add_key(stage.gateway, "codex")
+    queries = [{"q": "a"}, {"q": "b", "domains": ["wiki.example"]}, {"q": "fail"}]
+    _, a, b, failed = (
+        ask(key, search_query=queries, open=[{"ref_id": URLS[0]}]).json()["output"].split("Results for")
+    )
+    assert "membrillo" in a and "cheap" not in a and "autumn" in b and "membrillo" not in b
+    assert "ERROR" in failed and "Only `search_query`" in failed
+    assert "`commands.search_query[0].q`" in ask(key, search_query=[{}]).text
+    assert "over 8" in ask(key, search_query=queries * 3).text
+    assert ask(add_key(stage.gateway, "secret", "--local-only"), search_query=queries).status_code == 403
+    assert stage.journal == ["a", "b site:wiki.example", "fail"]
+
+
 def mixed_turns():
     calls = [search("b"), Use("clock", id="call_clock"), search("fail")]
     return (
@@ -255,8 +305,22 @@ def test_past_its_limit_a_search_is_not_run_and_the_model_has_to_answer(stage):
 
 def test_the_last_turn_has_no_search(stage):
     stage.upstream.queue(Answer(calls=[search("a")]), Answer("Enough."))
-    assert stage.post("/messages", tools=[SEARCH], max_turns=2).ok
-    assert stage.offered == []
+    for most in (2, 1):
+        tools = [SEARCH, {"type": "web_fetch_20250910", "name": "web_fetch"}]
+        assert stage.post("/messages", tools=tools, max_turns=most).ok
+        assert stage.offered == []
+
+
+def test_a_tool_that_anthropic_defines_is_still_the_clients(stage):
+    stage.vendor.queue(Answer(calls=[Use("bash", {"command": "ls"})]))
+    message = stage.message(model="group/both", tools=[SEARCH, {"type": "bash_20250124", "name": "bash"}])
+    assert (message.stop_reason, message.content[0].name) == ("tool_use", "bash")
+
+
+def test_a_choice_of_allowed_tools_tells_servers_apart(stage):
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "mcp", "server_label": "web"}]}
+    assert stage.post("/responses", tools=[MCP, MCP | {"server_label": "gone"}, WEB], tool_choice=choice).ok
+    assert stage.offered == ["find", "price", "order"]
 
 
 def test_an_answer_in_json_has_the_searches_but_no_earlier_remarks(stage):
@@ -345,6 +409,33 @@ def test_a_client_approves_calls_unless_it_says_never(stage, stream):
     assert kinds(stage.respond(tools=[{"type": "mcp", "server_label": "web"}]))[-1] == "mcp_approval_request"
 
 
+def test_an_approval_that_is_sent_again_does_not_run_its_call_again(stage):
+    stage.upstream.queue(Answer(calls=[Use("price", {"fruit": "fig"}, "call_fig")]), error(400, "No."))
+    tools = [MCP | {"require_approval": "always"}]
+    output = stage.respond(tools=tools)["output"]
+    yes = {"type": "mcp_approval_response", "approval_request_id": output[1]["id"], "approve": True}
+    assert stage.post("/responses", tools=tools, input=[*HI, *output, yes]).status_code == 400
+
+    with ThreadPoolExecutor() as pool:
+        again = pool.map(
+            lambda more: stage.respond(tools=tools, input=[*HI, *output, yes, *more]), [[], HI] * 4
+        )
+        assert {it["output"][0]["status"] for it in again} == {"failed"}
+    assert stage.journal == ["price fig"] and "earlier request" in stage.last_turn()["call_fig"]
+
+
+def test_a_server_that_is_down_is_not_blamed_for_anothers_tools(stage):
+    def call(name):
+        params = {"name": name, "arguments": {"fruit": "fig"}}
+        body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+        return stage.gateway.post("/mcp", body, key=key).text
+
+    key = add_key(stage.gateway, "prices", "--tool", "web/price")
+    assert (
+        "3 doubloons" in call("web__price") and "not allowed" in call("order") and "is down" in call("other")
+    )
+
+
 def test_an_approval_runs_nothing_that_the_request_does_not_offer(stage):
     stage.upstream.queue(Answer(calls=[Use("price", {"fruit": "fig"})]))
     output = stage.respond(tools=[MCP | {"require_approval": "always"}])["output"]
@@ -414,5 +505,7 @@ def test_without_a_search_an_agent_goes_on_and_a_search_fails(upstream, start_ga
     stage = Stage(gateway, upstream, None, None)
     assert words in stage.post("/messages", tools=[SEARCH]).json()["error"]["message"]
     assert "web_search" in stage.post("/responses", tools=[WEB, CLOCK_FUNCTION]).headers["x-jan-dropped"]
+    assert words in gateway.post("/alpha/search", {"commands": {"search_query": [{"q": "a"}]}}).text
+    assert ("standalone_web_search=true" in gateway.cli("launch", "codex", "--print").stdout) != is_off
     for agent, switch in (("claude", "--disallowedTools=WebSearch"), ("codex", 'web_search="disabled"')):
         assert (switch in gateway.cli("launch", agent, "--print").stdout) == is_off

@@ -159,6 +159,7 @@ def test_what_breaks_the_protocol_gets_its_code_and_status(gateway):
     cases = [
         (gateway.request("POST", "/mcp", data="{"), 400, -32700),
         (gateway.post("/mcp", {"jsonrpc": "2.0", "id": [], "method": "ping"}), 400, -32600),
+        (gateway.post("/mcp", [{"jsonrpc": "2.0", "id": 1, "method": "ping"}]), 400, -32600),
         (send(gateway, "resources/list"), 200, -32601),
         (send(gateway, "tools/call", {"name": 7}), 200, -32602),
         (call(gateway, "add", "{}"), 200, -32602),
