@@ -48,7 +48,7 @@ def apis_with_search(runtime: Runtime, caller: Caller, candidates: Candidates) -
     """The dialects in which this caller's web search has a chance with these models, and Codex's route."""
     if caller.local_only:
         return []
-    if runtime.config.tools.web_search:
+    if runtime.toolbox.policy().search_works:
         return [MESSAGES.name, RESPONSES.name, "standalone"]
     members = [runtime.catalog.facts_of(target) for target in candidates.targets]
     return [

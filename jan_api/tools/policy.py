@@ -111,7 +111,10 @@ class Policy:
         self.problems = [
             self._describe(rule, held) for rule, held in strays.items() if held or self._is_settled(rule)
         ]
-        if settings.web_search and (problem := self._search_problem(settings.web_search)):
+        problem = self._search_problem(settings.web_search) if settings.web_search else None
+        # A server that is down counts as working.
+        self.search_works = bool(settings.web_search) and not problem
+        if problem:
             self.problems.append(f"tools.web_search: {settings.web_search!r} {problem}.")
 
     def judge(self, origin: Origin) -> Verdict:

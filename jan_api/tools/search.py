@@ -50,11 +50,13 @@ def search_tool(name: str) -> Tool:
 
 def ordered_query(prompt: Prompt) -> str:
     """The query, if this is Claude Code's search. It would take a model's guess for the results."""
+    if len(prompt.tools) != 1 or (prompt.tool_choice and prompt.tool_choice.mode == "none"):
+        return ""
     said = [block for message in prompt.messages if message.role != "system" for block in message.blocks]
-    if len(said) != 1 or len(prompt.tools) != 1 or not isinstance(said[0], Text):
+    if len(said) != 1 or not isinstance(said[0], Text):
         return ""
     before, _, query = said[0].text.partition(_CLAUDE_CODES_ORDER)
-    return "" if before or (prompt.tool_choice and prompt.tool_choice.mode == "none") else query
+    return "" if before else query
 
 
 def query_field(schema: Json) -> str | None:

@@ -1,6 +1,7 @@
 """Hosted tools that the gateway serves, beside a client's own: real SDKs, two workers, a real MCP server."""
 
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -17,6 +18,7 @@ from tests.support.tables import table
 from tests.support.waiting import wait_until
 from tests.tools.rig import search_config
 from tests.tools.search_server import PAGES
+from tests.tools.test_mending import SCRIPT
 
 URLS = [url for _, url, _ in PAGES]
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
@@ -191,6 +193,13 @@ def test_codex_can_search_apart_from_a_model(stage):
     assert "over 8" in ask(key, search_query=queries * 3).text
     assert ask(add_key(stage.gateway, "secret", "--local-only"), search_query=queries).status_code == 403
     assert stage.journal == ["a", "b site:wiki.example", "fail"]
+
+    def recorded():
+        return [
+            row for row in stage.gateway.get("/status/data").json()["recent"] if row["key_name"] == "codex"
+        ]
+
+    assert [(row["route"], row["tool_calls"]) for row in wait_until(recorded)] == [("/alpha/search", 3)]
 
 
 def mixed_turns():
@@ -471,6 +480,9 @@ def test_a_clients_url_is_never_connected_to(stage, start_upstream):
     assert "`server_label`" in stage.post("/responses", tools=[remote | {"server_label": "other"}]).text
     assert stage.post("/responses", model="gpt", tools=[remote]).ok
     assert (stage.vendor.last.json["tools"], elsewhere.requests, elsewhere.probes) == ([remote], [], [])
+    for address in ("connector_id", "tunnel_id"):
+        assert stage.post("/responses", model="gpt", tools=[MCP | {address: "a"}]).ok
+        assert stage.vendor.last.json["tools"] == [MCP | {address: "a"}]
 
 
 @pytest.mark.parametrize(
@@ -493,6 +505,12 @@ def test_a_hosted_tool_that_cannot_be_served_is_refused(stage, tools, status, wo
     ("tools", "words", "is_off"),
     [
         ("", "tools.web_search", True),
+        (
+            table("tools", web_search="test/absent")
+            + table("tools.servers.test", command=sys.executable, args=[SCRIPT]),
+            "missing or denied",
+            True,
+        ),
         (
             table("tools", web_search="gone/find") + table("tools.servers.gone", command="false"),
             "is down",

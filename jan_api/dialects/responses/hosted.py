@@ -28,7 +28,7 @@ def read_service(kind: str, tool: Json) -> WebSearch | ServerTools | None:
         return take_object(tool, "filters", read_domains, WebSearch())
     if kind != "mcp":
         return None
-    has_address = any(tool.get(name) for name in ("server_url", "connector_id"))
+    has_address = any(tool.get(name) for name in ("server_url", "connector_id", "tunnel_id"))
     if type(tool.get("allowed_tools")) is list:
         allowed = ToolFilter(tuple(take_strings(tool, "allowed_tools")))
     else:
