@@ -67,3 +67,8 @@ def data_frame(value: object) -> bytes:
 def event_frame(event: dict[str, object]) -> bytes:
     """A frame that is named after the event's `type`."""
     return b"event: %b\ndata: %b\n\n" % (str(event["type"]).encode(), encode(event))
+
+
+def relayed_frame(name: str, data: bytes) -> bytes:
+    """A frame for JSON as an upstream wrote it, which may have been on several lines."""
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), data.replace(b"\n", b" "))

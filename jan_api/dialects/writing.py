@@ -2,9 +2,10 @@
 
 from typing import Protocol
 
-from jan_api.conversation import Json, Opaque
+from jan_api.conversation import Json, Media, Opaque, Thinking
 from jan_api.errors import GatewayError, UpstreamError
 from jan_api.events import Event, Reply
+from jan_api.wire import present
 
 _OPENAI_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -58,3 +59,14 @@ def write_opaque(block: Opaque, native: bool) -> Json:
 def over(source: Json | None, native: bool, fields: Json) -> Json:
     """`fields`, with whatever else the client wrote there if the upstream speaks the client's dialect."""
     return source | fields if native and source else fields
+
+
+def url_of(media: Media) -> str:
+    return media.url or f"data:{media.media_type};base64,{media.data}"
+
+
+def template_thinking(thinking: Thinking) -> Json:
+    """For an engine that reads how much to think only from its chat template's arguments."""
+    is_on = thinking.effort != "none"
+    effort = thinking.named_effort() if is_on else ""
+    return {"chat_template_kwargs": present(enable_thinking=is_on, reasoning_effort=effort or None)}

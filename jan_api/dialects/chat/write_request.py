@@ -21,7 +21,14 @@ from jan_api.conversation import (
 )
 from jan_api.dialects.chat.reasoning import REASONING_FIELDS, write_details
 from jan_api.dialects.chat.shapes import write_call
-from jan_api.dialects.writing import failure_text, over, untranslatable, write_opaque
+from jan_api.dialects.writing import (
+    failure_text,
+    over,
+    template_thinking,
+    untranslatable,
+    url_of,
+    write_opaque,
+)
 from jan_api.quirks import Quirks
 from jan_api.wire import encode, present
 
@@ -70,7 +77,7 @@ def _write_part(block: Block, native: bool) -> Json:
     if block.kind == "audio":
         form = "mp3" if block.media_type == "audio/mpeg" else re.split("[/-]", block.media_type)[-1]
         return {"type": "input_audio", "input_audio": {"data": block.data, "format": form}}
-    url = block.url or f"data:{block.media_type};base64,{block.data}"
+    url = url_of(block)
     if block.kind == "image":
         return {"type": "image_url", "image_url": present(url=url, detail=block.detail or None)}
     return {"type": "file", "file": {"filename": block.name or "document.pdf", "file_data": url}}
@@ -167,14 +174,8 @@ def write_settings(prompt: Prompt, quirks: Quirks) -> Json:
 
 
 def _write_thinking(thinking: Thinking, quirks: Quirks) -> Json:
-    is_on = thinking.effort != "none"
     if quirks.thinking == "none":
         return {}
-    effort = thinking.named_effort()
     if quirks.thinking == "template":
-        return {
-            "chat_template_kwargs": present(
-                enable_thinking=is_on, reasoning_effort=effort if is_on and effort else None
-            )
-        }
-    return present(reasoning_effort=effort or None)
+        return template_thinking(thinking)
+    return present(reasoning_effort=thinking.named_effort() or None)

@@ -7,10 +7,9 @@ from jan_api.dialects.decoding import CallIds, Decoder, malformed, parse_object
 from jan_api.dialects.messages.shapes import EVENT, STOP_REASONS, WIRE_REASONS, WireBlock, WireEvent
 from jan_api.dialects.translating import true_reason
 from jan_api.repairs.arguments import CallRepair
-from jan_api.sse import event_frame
+from jan_api.sse import event_frame, relayed_frame
 from jan_api.wire import encode
 
-_FRAME = b"event: %b\ndata: %b\n\n"
 # The fields that the SDKs expect in a block even at its start, and their empty values.
 _REQUIRED: dict[str, list[tuple[str, object]]] = {
     "text": [("text", "")],
@@ -54,7 +53,7 @@ class MessagesRelay(Decoder[bytes]):
                 return
             data = self._mend(event, data)
         # Clients go by the `event:` line, which some upstreams leave out.
-        self.items.append(_FRAME % (event.type.encode(), data.replace(b"\n", b" ")))
+        self.items.append(relayed_frame(event.type, data))
 
     def read_whole(self, message: WireEvent, body: bytes) -> None:
         self.usage = message.check(body, self.usage)
@@ -73,7 +72,7 @@ class MessagesRelay(Decoder[bytes]):
             self.items.append(event_frame({"type": "message_stop"}))
 
     def _add_deltas(self, events: list[bytes]) -> None:
-        self.items += [_FRAME % (b"content_block_delta", data.replace(b"\n", b" ")) for data in events]
+        self.items += [relayed_frame("content_block_delta", data) for data in events]
 
     def _end_calls(self, indexes: list[int]) -> None:
         for index in indexes:

@@ -11,12 +11,13 @@ from jan_api.conversation import (
     Prompt,
     Reasoning,
     Text,
+    Thinking,
     Tool,
     ToolCall,
     ToolReference,
     count_system,
 )
-from jan_api.dialects.writing import over, untranslatable, write_opaque
+from jan_api.dialects.writing import over, template_thinking, untranslatable, write_opaque
 from jan_api.quirks import Quirks
 from jan_api.wire import encode, present
 
@@ -163,7 +164,7 @@ def _write_thinking(prompt: Prompt, quirks: Quirks) -> Json:
 def turn_thinking_off(quirks: Quirks) -> Json:
     written: Json = {"thinking": {"type": quirks.thinking_off or "disabled"}}
     # llama-server ignores that field, and takes this one.
-    return written | {"chat_template_kwargs": {"enable_thinking": False}} if quirks.is_partial else written
+    return written | template_thinking(Thinking("none")) if quirks.is_partial else written
 
 
 def resumes_without_thinking(prompt: Prompt) -> bool:

@@ -10,10 +10,10 @@ from jan_api.dialects.responses.shapes import ENDINGS, EVENT, WireEvent, read_re
 from jan_api.dialects.responses.tools import flat_name
 from jan_api.events import Usage
 from jan_api.repairs.arguments import CallRepair
+from jan_api.sse import relayed_frame
 from jan_api.wire import Fields, encode, new_id
 
 _FIELDS = msgspec.json.Decoder(Fields)
-_FRAME = b"event: %b\ndata: %b\n\n"
 _ARGUMENTS = "response.function_call_arguments.delta"
 _CALLS = ("function_call", "custom_tool_call")
 
@@ -60,7 +60,7 @@ class ResponsesRelay(Decoder[bytes | Snapshot]):
                 data = self._read_item(event, data)
             elif event.type == "response.function_call_arguments.done":
                 data = self._end_arguments(self._position(event), data)
-        self.items.append(_FRAME % (event.type.encode(), data.replace(b"\n", b" ")))
+        self.items.append(relayed_frame(event.type, data))
 
     def read_whole(self, _: WireEvent, body: bytes) -> None:
         self.items.append(Snapshot(self._end(body, "")))
@@ -77,7 +77,7 @@ class ResponsesRelay(Decoder[bytes | Snapshot]):
         return event.output_index if type(event.output_index) is int else len(self._done)
 
     def _add_arguments(self, events: list[bytes]) -> None:
-        self.items += [_FRAME % (_ARGUMENTS.encode(), data.replace(b"\n", b" ")) for data in events]
+        self.items += [relayed_frame(_ARGUMENTS, data) for data in events]
 
     def _end_arguments(self, position: int, data: bytes) -> bytes:
         written = parse_object(data)

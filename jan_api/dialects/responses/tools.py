@@ -133,7 +133,7 @@ def write_call(call: ToolCall, tool: Tool | None) -> Json:
     known = (tool and not tool.hosted and tool.source) or {"type": "function", "name": call.name}
     kind = known["type"]
     if kind in BUILT_IN:
-        field, prefix = BUILT_IN[kind][:2]
+        field, prefix = BUILT_IN[kind].arguments_field, BUILT_IN[kind].id_prefix
         item = {"id": new_id(prefix), "type": f"{kind}_call", field: _parse_arguments(call.arguments)}
         return _complete_built_in(kind, item) | {"call_id": call.id}
     item = {"call_id": call.id, "name": known["name"]}

@@ -25,7 +25,7 @@ from jan_api.conversation import (
 from jan_api.dialects.responses.objects import text_part
 from jan_api.dialects.responses.read_items import Item
 from jan_api.dialects.responses.reasoning import Encrypted, takes_ciphertext, write_reasoning
-from jan_api.dialects.writing import failure_text, untranslatable, write_opaque
+from jan_api.dialects.writing import failure_text, template_thinking, untranslatable, url_of, write_opaque
 from jan_api.quirks import Quirks
 from jan_api.wire import encode, present
 
@@ -76,7 +76,7 @@ def _write_part(block: Block, native: bool) -> Json:
         return block.source
     if block.kind == "audio":
         raise untranslatable("Audio")
-    url = block.url or f"data:{block.media_type};base64,{block.data}"
+    url = url_of(block)
     if block.kind == "image":
         return {"type": "input_image", "image_url": url, "detail": block.detail or "auto"}
     if block.url:
@@ -212,11 +212,10 @@ def _write_format(wanted: OutputFormat, quirks: Quirks) -> Json:
 def _write_thinking(prompt: Prompt, quirks: Quirks) -> Json:
     if prompt.thinking is None or quirks.thinking == "none":
         return {}
+    if quirks.thinking == "template":
+        return template_thinking(prompt.thinking)
     effort = prompt.thinking.named_effort()
     is_on = effort != "none"
-    if quirks.thinking == "template":
-        level = effort if is_on and effort else None
-        return {"chat_template_kwargs": present(enable_thinking=is_on, reasoning_effort=level)}
     # Without a summary the client would see none of the thinking. A Responses client asks for its own.
     wants_summary = is_on and prompt.dialect != "responses" and "reasoning.summary" not in quirks.dropped
     reasoning = present(effort=effort or None, summary="auto" if wants_summary else None)
