@@ -44,8 +44,8 @@ class Attempt(Struct):
     # The kind of each repair that was made to the request or to the answer.
     repairs: list[str] = []
     usage: Usage = Usage()
-    # For an answer that is passed on unread: the upstream gave that usage, and it is no estimate.
-    is_counted: bool = False
+    # The upstream gave no final count, so some of that usage is our own guess.
+    is_estimate: bool = False
     # In billionths of a dollar; None if it used tokens whose price is unknown.
     cost: int | None = 0
     # Whose figure that is: "provider", "config" or "public". Empty if it is free or unknown.

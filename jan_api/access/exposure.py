@@ -66,7 +66,10 @@ def _redis_problems(url: str) -> Iterator[str]:
 
         ConnectionPool.from_url(url).make_connection()  # Checks the options, without connecting.
     except ImportError:
-        yield "server.redis_url: needs the `redis` extra; run `pip install '.[redis]'` in jan-api's folder"
+        yield (
+            "server.redis_url: needs the `redis` extra; install jan-api with it, "
+            "as in `uv tool install '.[redis]'` in its source folder"
+        )
     except (ValueError, TypeError):
         # The library's own words can quote the password.
         yield "server.redis_url: its port or an option is not valid; percent-encode any password in it"

@@ -1,5 +1,6 @@
 """Holds one model call to its key: to its rights, to its limits, and to the model that was checked."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -84,12 +85,15 @@ class Permit:
         self.settle()
         yield from self.await_room(lambda: self._reserve(most_tokens))
 
-    def await_room(self, reserve: Callable[[], None]) -> Iterator[None]:
-        """A turn waits for what other calls have set aside, as a retry would run its tools again."""
+    def await_room(self, reserve: Callable[[], None], seconds: float = math.inf) -> Iterator[None]:
+        """Waits for what other calls have set aside. A turn never gives up: a retry would rerun its tools."""
+        deadline = time.monotonic() + seconds
         while True:
             try:
                 reserve()
             except AllReserved:
+                if time.monotonic() >= deadline:
+                    raise
                 yield None
             else:
                 return

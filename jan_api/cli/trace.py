@@ -118,7 +118,8 @@ def _describe_attempt(number: int, attempt: AttemptRow, final_failure: str) -> I
         if listed:
             yield _field(name, listed.replace(",", ", "))
     if attempt.input_tokens or attempt.output_tokens:
-        yield _field("Tokens", _tokens(attempt, attempt.cache_write_tokens))
+        tokens = _tokens(attempt, attempt.cache_write_tokens)
+        yield _field("Tokens", f"{tokens}, estimated" if attempt.is_estimate else tokens)
         cost = cost_in_words(attempt.cost_nanos)
         yield _field("Cost", f"{cost}, {_PRICED_BY[attempt.priced_by]}" if attempt.priced_by else cost)
 

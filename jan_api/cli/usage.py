@@ -25,6 +25,7 @@ from jan_api.telemetry.usage_log import KEPT_DAYS, Grouping, Report, Totals
 _FIGURES = ("Requests", "Errors", "Input", "Cached", "Output", "Tools", "TTFT", "Time", "Cost")
 _DEFAULT_SPAN = timedelta(days=7)
 _DAY = timedelta(days=1)
+_FORMS = "a span (30m, 12h, 7d, 2w), YYYY-MM-DD, YYYY-MM, today, yesterday, this-month or last-month"
 Groupings = tuple[Grouping, ...]
 
 
@@ -36,11 +37,16 @@ class _When(NamedTuple):
 
 
 def _read_when(text: str) -> _When:
-    now, word = datetime.now(UTC).replace(microsecond=0), text.strip().upper()
-    if (span := read_span(text)) is not None:
+    now, word = datetime.now(UTC).replace(microsecond=0), text.strip().upper().removesuffix(" UTC")
+    if (span := read_span("0s" if word == "NOW" else text)) is not None:
         return _When(now - span, now - span)
-    if word == "TODAY":
-        word = now.date().isoformat()
+    named = {
+        "TODAY": f"{now:%Y-%m-%d}",
+        "YESTERDAY": f"{now - _DAY:%Y-%m-%d}",
+        "THIS-MONTH": f"{now:%Y-%m}",
+        "LAST-MONTH": f"{now.replace(day=1) - _DAY:%Y-%m}",
+    }
+    word = named.get(word.replace(" ", "-"), word)
     try:
         if re.fullmatch(r"\d{4}-\d\d", word):
             first = datetime.fromisoformat(f"{word}-01T00:00Z")
@@ -49,8 +55,7 @@ def _read_when(text: str) -> _When:
         moment = moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
         return _When(moment, moment + _DAY if re.fullmatch(r"[\dW-]+", word) else moment)
     except (ValueError, OverflowError):
-        forms = "a span (30m, 12h, 7d, 2w), `today`, a date as YYYY-MM-DD, or a month as YYYY-MM"
-        raise ValueError(f"write {forms}") from None
+        raise ValueError(f"write {_FORMS}") from None
 
 
 def _read_by(_context: click.Context, _option: click.Parameter, values: list[str]) -> Groupings:
@@ -67,7 +72,7 @@ def _read_by(_context: click.Context, _option: click.Parameter, values: list[str
     "--since",
     metavar="WHEN",
     type=_read_when,
-    help="A span (30m, 12h, 7d, 2w), `today`, or a month, date or time in UTC. Default: the last 7 days.",
+    help=f"In UTC: a time, {_FORMS}. Default: 7 days before the end.",
 )
 @click.option(
     "--until", metavar="WHEN", type=_read_when, help="The same. A date or month is included. Default: now."
@@ -120,10 +125,11 @@ def reading_usage(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 def _period(since: _When | None, until: _When | None) -> tuple[datetime, datetime | None]:
-    end = until.end if until else datetime.now(UTC).replace(microsecond=0)
+    now = datetime.now(UTC).replace(microsecond=0)
+    end = until.end if until else now
     if until and end.timestamp() <= (since.start.timestamp() if since else 0):
         raise click.UsageError("--until has to be later than --since.")
-    return since.start if since else end - _DEFAULT_SPAN, end if until else None
+    return since.start if since else min(end, now) - _DEFAULT_SPAN, end if until else None
 
 
 def _widened(db: sqlite3.Connection, moment: datetime, days: int) -> datetime:

@@ -1,5 +1,6 @@
 """Holds each attempt to the budgets of its key and its provider, and gives it its cost."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from jan_api.access.permit import Permit, names_other_models
@@ -16,6 +17,8 @@ from jan_api.runtime.rates import FREE, Price
 from jan_api.wire import encode, read_values
 
 _REFUSALS = ("insufficient_quota", "rate_limit_exceeded", "limits_unavailable")
+# How long a call with nowhere else to go waits for others to give back what they have set aside.
+_WAIT_SECONDS = 30
 
 
 class PassedOver(GatewayError):
@@ -34,12 +37,13 @@ class Bill:
         self._request = request
         self._target = target
         self._permit = permit
+        self._prices = prices
         self._price = prices.of(target) if endpoint.takes_slot else FREE
         # Sound and images: a server may count no tokens for them, and they cannot be estimated.
         self._needs_count = endpoint.does == "pass" and not (endpoint.generates or target.facts.is_local)
         self._is_free = self._price is not None and self._price.is_free
 
-    def hold(self) -> Iterator[None]:
+    def hold(self, *, is_last: bool) -> Iterator[None]:
         """Raises PassedOver, or sets aside the most that the attempt may cost, until `pay`."""
         request, target = self._request, self._target
         if self._price is FREE or not (budgets := self._budgets()):
@@ -50,11 +54,12 @@ class Bill:
         if self._price is None or self._needs_count:
             raise PassedOver(self._cannot_count(budgets[0]))
         most = self._variant(self._price).at_most(most_input(request), most_output(request, target.facts))
+        # It has its slot by now, and where those are few, it would keep another key's call waiting.
+        seconds = _WAIT_SECONDS if is_last and not target.facts.slots else 0
         try:
-            if request.is_turn:
-                yield from self._permit.await_room(lambda: self._permit.hold(budgets, most))
-            else:
-                self._permit.hold(budgets, most)
+            yield from self._permit.await_room(
+                lambda: self._permit.hold(budgets, most), math.inf if request.is_turn else seconds
+            )
         except GatewayError as refusal:
             # The call was cancelled while it waited.
             if refusal.code not in _REFUSALS:
@@ -63,7 +68,7 @@ class Bill:
 
     def pay(self, attempt: Attempt) -> None:
         usage, price, upstream = attempt.usage, self._price, self._target.upstream
-        is_unknown = price is None or (self._needs_count and not (attempt.is_counted or self._is_free))
+        is_unknown = price is None or (self._needs_count and attempt.is_estimate and not self._is_free)
         if usage.cost is not None:
             attempt.cost, attempt.priced_by = usage.cost, "provider"
         elif is_unknown and (usage.input or usage.output or attempt.first_output):
@@ -71,6 +76,9 @@ class Bill:
             attempt.cost, attempt.usage = None, usage if usage.input or usage.output else Usage(1)
         elif price and not self._is_free and (usage.input or usage.output):
             attempt.cost, attempt.priced_by = self._variant(price, attempt.dropped).of(usage), price.source
+            # The config has no price for a search.
+            if usage.searches and price.source == "config" and (public := self._prices.public(self._target)):
+                attempt.cost += public.of(Usage(searches=usage.searches))
         self._permit.pay(upstream.name if upstream else "", attempt.cost or 0)
 
     def _budgets(self) -> list[Quota]:

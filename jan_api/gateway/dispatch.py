@@ -20,7 +20,7 @@ from jan_api.gateway.passing import PassedAnswer
 from jan_api.gateway.plan import Plan, find_remedy, plan
 from jan_api.gateway.request import ClientRequest
 from jan_api.gateway.tokens import estimate_input
-from jan_api.http_client import HttpExchange
+from jan_api.http_client import HttpExchange, HttpFailure
 from jan_api.quirks import Lesson
 from jan_api.repairs.billing import remove_billing_line
 from jan_api.routing.facts import Candidates, ModelFacts, Target
@@ -172,7 +172,7 @@ class Dispatch:
         while True:
             bill = Bill(request, target, self._permit, self._runtime.prices)
             with call.attempt(target.name, target.label, bill.pay) as attempt:
-                yield from bill.hold()
+                yield from bill.hold(is_last=not failover.lineup.remaining)
                 upstream, model_id = yield from self._runtime.locate(target, call)
                 planned = plan(request, self._facts(target, model_id, lessons))
                 try:
@@ -214,7 +214,7 @@ class Dispatch:
         self.is_translating = request.is_turn or planned.dialect is not request.endpoint.dialect
         is_streamed = request.stream and planned.quirks.streams
         seconds = max(_first_token_timeout(target), 0 if is_streamed else _WHOLE_ANSWER_SECONDS)
-        attempt.sent = call.elapsed()
+        attempt.sent, has_timed_out = call.elapsed(), False
         try:
             with (
                 upstream.windows.hold(target.facts.id, planned.rewrite.window if planned.rewrite else None),
@@ -226,17 +226,25 @@ class Dispatch:
                 answer = Answer(request, planned, self.writer, exchange, upstream, call)
                 self.is_translating = answer.is_translated
                 return (yield from answer.read())
+        except HttpFailure as failure:
+            has_timed_out = failure.fault == "timeout" and not target.facts.is_local
+            raise
         finally:
             if answer and answer.decoder.has_output:
                 self._runtime.signatures.keep(call.key_name, answer.decoder.replayable())
                 attempt.usage = answer.usage()
+                attempt.is_estimate = not (answer.decoder.usage and answer.decoder.is_complete)
                 # Only real output shows that they worked: some servers send their errors with a 200.
                 if lessons or planned.is_trial:
                     spoken = [Lesson("is_spoken", True, planned.dialect.name)] if planned.is_trial else []
                     self._catalog.learn(target, lessons + spoken)
-            elif (call.cancelled or call.failure) and attempt.first_output is None:
-                # The upstream has read the prompt, even if the client left before any output came.
-                attempt.usage = Usage(estimate_input(request))
+            elif (call.cancelled or call.failure or has_timed_out) and attempt.first_output is None:
+                # The upstream has read the prompt, even if we hung up before any output came.
+                attempt.usage = answer.usage() if answer else Usage(estimate_input(request))
+                attempt.is_estimate = True
+            elif answer and answer.decoder.is_done and answer.decoder.usage:
+                # An empty answer is charged for too, as when it all went on hidden reasoning.
+                attempt.usage = answer.decoder.usage
 
     def _pass(self, answer: PassedAnswer, attempt: Attempt) -> Flow[bytes]:
         self.content_type, self.sends_events = answer.content_type, answer.has_events
@@ -244,7 +252,7 @@ class Dispatch:
             return (yield from answer.read())
         finally:
             if answer.has_output:
-                attempt.usage, attempt.is_counted = answer.usage(), answer.reported is not None
+                attempt.usage, attempt.is_estimate = answer.usage(), answer.reported is None
 
     def _count(self, request: ClientRequest, target: Target, key: int, attempt: Attempt) -> Flow[bytes]:
         # First, so that no engine is started only to find that it cannot count.
@@ -304,6 +312,8 @@ def _lacks_route(target: Target, path: str, refusal: UpstreamError) -> UpstreamE
     """A bare "Not Found" would read as if the gateway lacked it."""
     said = refusal.message[:200].rstrip(".")
     message = f"The server of `{target.name}` has no {path} for it ({said}). Use a model whose server has."
+    if path == "/fim/completions":
+        message += " llama.cpp fills a gap on /infill; it and Ollama also do on /completions with a `suffix`."
     failure = UpstreamError("unfit", message, status=404, reason=refusal.reason)
     failure.cause, failure.code, failure.param = "route", "route_not_supported", "model"
     return failure

@@ -199,7 +199,9 @@ def _plan_pass(request: ClientRequest, facts: ModelFacts, quirks: Quirks) -> Pla
 def _write_relayed(request: ClientRequest, facts: ModelFacts, quirks: Quirks, defaults: Json) -> Json:
     """The body for a route that carries no conversation. What the model would get wrong is refused."""
     body: Json = {name: value for name, value in request.fields.items() if name not in request.endpoint.hints}
-    for name, value in read_values(request.fields, *quirks.ignored).items():
+    # A server that ignores a field of /completions may heed it on a route of its own, or lack that route.
+    ignored = () if request.endpoint.does == "pass" else quirks.ignored
+    for name, value in read_values(request.fields, *ignored).items():
         if value:
             message = f"`{name}` would be ignored by this model's server; remove it, or choose another model."
             raise UpstreamError("unfit", message, status=400)

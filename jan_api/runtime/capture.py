@@ -26,7 +26,8 @@ _SHORTEST_SECRET = 6
 _SECRET_NAME = re.compile(r"(?i)key|token|secret|password|auth")
 # Clients put credentials for hosted MCP servers in the body.
 _SECRET_FIELD = re.compile(
-    r'(?i)("(?:authorization(?:_token)?|(?:x-)?api[_-]?key|access_token)"\s*:\s*")(?:[^"\\]|\\.)++'
+    r'(?i)((?:authorization(?:_token)?|api[_-]?key|(?:access|auth|api|refresh)[_-]?token|secret|password|cookie)"'
+    r'\s*:\s*")(?:[^"\\]|\\.)++'
 )
 # A cut may have gone through a key, whose rest would not be recognised.
 _WORD_AT_CUT = re.compile(r"[\w.~+/=-]{0,2048}")

@@ -48,9 +48,11 @@ class Prices:
 
     def of(self, target: Target) -> Price | None:
         """None if it is unknown."""
+        given = target.facts.settings.price
+        return _convert(given, "config") if given else self.public(target)
+
+    def public(self, target: Target) -> Price | None:
         facts, upstream = target.facts, target.upstream
-        if facts.settings.price:
-            return _convert(facts.settings.price, "config")
         if facts.is_local or upstream is None:
             return FREE
         if facts.listed_price:
@@ -103,6 +105,8 @@ def _matches(model_id: str, rule: dict[str, Any]) -> bool:
 @lru_cache(maxsize=1024)
 def _convert(given: TokenPrices, source: Literal["config", "public"]) -> Price:
     cached, write = (given.input if it is None else it for it in (given.cached, given.cache_write))
-    per_million = (given.input, given.output, cached, write, write)
+    # Anthropic, which alone has hour-long writes, charges twice the input for them.
+    long = max(write, 2 * given.input) if write > given.input else write
+    per_million = (given.input, given.output, cached, write, long)
     fresh, output, cached, write, long = (usd * (NANOS_PER_USD // 10**6) for usd in per_million)
     return Price(source, (Rates(fresh, output, cached, write, long),))

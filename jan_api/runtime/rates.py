@@ -4,6 +4,7 @@ import math
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from jan_api.events import Usage
 from jan_api.money import MOST_TOKENS
@@ -38,6 +39,11 @@ class Price(Struct, frozen=True):
 
     def of(self, usage: Usage) -> int:
         """Counts come from upstreams, so parts that exceed their whole are cut down to it."""
+        if usage.parts:
+            # Each run has its own prompt, and two short ones must not add up to the rate for a long one.
+            own, aside = usage.parts
+            own = replace(own, cache_written_long=usage.cache_written_long, searches=usage.searches)
+            return self.of(own) + self.of(aside)
         tokens = _plausible(usage.input)
         cached = min(_plausible(usage.cached), tokens)
         written = min(_plausible(usage.cache_written), tokens - cached)

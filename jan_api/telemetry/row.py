@@ -32,6 +32,7 @@ class AttemptRow(Struct, gc=False):
     # Later than `began_ms` if its model had to be loaded.
     sent_ms: float | None = None
     dropped: str = ""
+    is_estimate: bool = False
 
 
 class Row(Struct, gc=False):
@@ -148,6 +149,7 @@ def _attempt_row(attempt: Attempt) -> AttemptRow:
         usage.cache_written if 0 <= usage.cache_written < MOST_TOKENS else 0,
         _milliseconds(attempt.sent) if attempt.sent else None,
         without_keys(",".join(attempt.dropped), NAME_LIMIT) if attempt.dropped else "",
+        attempt.is_estimate,
     )
 
 

@@ -9,6 +9,7 @@ To keep something new, add a field at the end of `Row` or `AttemptRow`; to sum i
 
 import contextlib
 import math
+import os
 import sqlite3
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -100,8 +101,11 @@ def usage_path(data_dir: Path) -> Path:
 def open_for_reading(path: Path, timeout: float) -> sqlite3.Connection:
     """One consistent view of the log, in today's format whichever it has. A missing log reads as empty."""
     if path.exists():
+        # Even a reader makes a -wal file, which it cannot beside a backup on a read-only disk.
+        is_at_rest = not (os.access(path.parent, os.W_OK) or Path(f"{path}-wal").exists())
         with contextlib.ExitStack() as on_error:
-            db = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, timeout=timeout)
+            address = f"{path.absolute().as_uri()}?mode=ro&immutable={is_at_rest:d}"
+            db = sqlite3.connect(address, uri=True, timeout=timeout)
             on_error.callback(db.close)
             db.execute("BEGIN")
             if _check_version(db):

@@ -220,7 +220,9 @@ def _operator_paths() -> Json:
             "Tools", "Allow or deny a tool call", "allow", {"allow": _BOOLEAN}, allow=True
         )
         | _named("id", description="An `id` from GET /approvals."),
-        "/unload": _post("Operations", "Unload a managed model, or all of them", "", {"model": _STRING}),
+        "/unload": _post(
+            "Operations", "Unload a managed model; {} unloads them all", "", {"model": _STRING}, model=_MODEL
+        ),
         "/health": _get("Operations", "Is the process alive?", public=True),
         "/ready": _get("Operations", "Can it serve a model?", public=True),
         "/metrics": _get("Operations", "Prometheus metrics", "text/plain"),

@@ -1,7 +1,8 @@
 import csv
 import json
+import os
 import time
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from click.testing import CliRunner
@@ -107,6 +108,28 @@ def test_since(usage, tmp_path, since, requests):
     report = json.loads(result.stdout)
     assert len(report["rows"]) == report["total"]["requests"] == requests
     assert report["rows"][-1]["day"] == time.strftime("%Y-%m-%d", time.gmtime())
+
+
+def test_periods_have_the_names_that_a_monthly_job_needs(usage):
+    def period(since, until):
+        report = json.loads(usage("--since", since, "--until", until, "--json").stdout)
+        return [datetime.fromisoformat(report[end]) for end in ("since", "until")]
+
+    today = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+    first, day = today.replace(day=1), timedelta(1)
+    assert period("last-month", "Last month") == [(first - day).replace(day=1), first]
+    assert period("yesterday", "yesterday") == [today - day, today]
+    assert period("this-month", "today") == [first, today + day]
+    since, until = period("2020-01-02 03:04 UTC", "now")
+    assert since == datetime(2020, 1, 2, 3, 4, tzinfo=UTC) and until >= today
+
+
+def test_a_backup_in_a_read_only_folder_is_read_without_a_file_beside_it(usage, tmp_path, monkeypatch):
+    store(tmp_path, [row()])
+    # Root may write anywhere, whatever the mode.
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)
+    assert json.loads(usage("--json").stdout)["total"]["requests"] == 1
+    assert not list(tmp_path.glob("*-wal"))
 
 
 @pytest.mark.parametrize("since", ["7", "-1d", "3M", "soon", "9" * 30 + "d", "2027-02-30"])

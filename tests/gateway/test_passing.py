@@ -269,3 +269,10 @@ def test_a_form_reads_back_as_it_was_written(seed):
     uploads = [Upload("file", "a.wav", text().encode() + rng.randbytes(rng.randrange(100_000)), "audio/wav")]
     read, files = read_form(*write_form(fields, uploads))
     assert ({name: read_value(name, it) for name, it in read.items()}, files) == (fields, uploads)
+
+
+@pytest.mark.parametrize("kind", ["llama.cpp", "vllm"])
+def test_mistrals_route_on_a_local_engine_points_to_the_routes_that_fill_a_gap(start_gateway, upstream, kind):
+    gateway = start_gateway(upstream.provider(kind=kind))
+    reply = gateway.post("/fim/completions", {"model": "model", "prompt": "def add(", "suffix": "return"})
+    assert reply.status_code == 404 and "on /infill" in reply.json()["error"]["message"]

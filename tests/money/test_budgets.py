@@ -39,6 +39,10 @@ def redis_line(request):
     return f'redis_url = "{request.getfixturevalue("redis_server").url}"\n'
 
 
+def calls_with_a_member(gateway):
+    return sum(bool(it["attempt_list"]) for it in gateway.get("/status/data").json()["live"])
+
+
 def test_past_its_budget_a_key_gets_insufficient_quota_and_free_models_still_serve(stage):
     gateway, cloud, _ = stage
     key = new_key(gateway, "--budget", "0.02", "--per", "day")
@@ -160,12 +164,34 @@ def test_a_turn_waits_for_what_another_call_has_set_aside(stage):
         first = pool.submit(gateway.chat, "paid", key=key, stream=True)
         cloud.wait_for_request()
         loop = pool.submit(gateway.post, "/orchestrations", LOOP, key=key)
-        wait_until(
-            lambda: sum(bool(it["attempt_list"]) for it in gateway.get("/status/data").json()["live"]) == 2
-        )
+        wait_until(lambda: calls_with_a_member(gateway) == 2)
         assert len(cloud.requests) == 1
         gate.set()
     assert first.result().ok and loop.result().ok
+
+
+def test_parallel_subagents_wait_for_room_while_most_of_the_budget_is_left(stage):
+    gateway, cloud, _ = stage
+    key, gate = new_key(gateway, "--budget", "1"), threading.Event()
+    cloud.on("/messages", sse([gate, *Answer("Hi").message_events()]))
+    body = {"model": "claude", "messages": HI, "max_tokens": 32_000, "stream": True}
+    with ThreadPoolExecutor(8) as pool:
+        calls = [pool.submit(gateway.post, "/messages", body, key=key) for _ in range(8)]
+        wait_until(lambda: calls_with_a_member(gateway) == 8 and len(cloud.requests) == 3)
+        # With a free member next, there is no need to wait.
+        assert gateway.chat("group/paid-first", key=key).headers["x-jan-model"] == "box/free"
+        gate.set()
+    assert [call.result().status_code for call in calls] == [200] * 8
+
+
+@pytest.mark.real
+def test_a_wait_for_room_ends_in_a_refusal_that_invites_a_retry(stage):
+    gateway, cloud, _ = stage
+    key = new_key(gateway, "--budget", "0.01")
+    cloud.queue(sse([chunk("Hi"), STALL]))
+    with gateway.post("/chat/completions", LOOP | {"stream": True}, key=key, stream=True):
+        reply = gateway.chat("paid", key=key)
+    assert (reply.status_code, reply.headers["retry-after"], len(cloud.requests)) == (429, "1", 1)
 
 
 def test_a_budget_that_is_set_or_raised_later_counts_what_was_spent_before(stage):
@@ -191,7 +217,8 @@ def test_forty_calls_at_once_overshoot_by_one_call_at_most(request, start_gatewa
     cloud.on("/chat/completions", sse([gate, *DEAR.chat_chunks()]))
     with ThreadPoolExecutor(40) as pool:
         calls = [pool.submit(gateway.chat, "paid", key=key, stream=True, max_tokens=1000) for _ in range(40)]
-        wait_until(lambda: sum(call.done() for call in calls) + len(cloud.requests) == 40)
+        wait_until(lambda: calls_with_a_member(gateway) == 40)
+        cloud.wait_for_request(4)
         gate.set()
     assert sorted(call.result().status_code for call in calls) == [200] * 4 + [429] * 36
     assert gateway.chat("paid", key=key).json()["error"]["code"] == "insufficient_quota"

@@ -4,13 +4,14 @@ import csv
 import json
 
 import pytest
+import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.access.clients import BODIES, add_key, ask
 from tests.money.stage import PRICE, budget_of, config, trace_of
-from tests.support.answers import Answer, Use, chunk
+from tests.support.answers import Answer, Use, chunk, response_events
 from tests.support.gateway import HI
-from tests.support.replies import CUT, STALL, error, raw, sse
+from tests.support.replies import CUT, DONE, STALL, error, raw, sse
 from tests.support.tables import table
 from tests.support.waiting import wait_until
 
@@ -27,6 +28,9 @@ def _stage(start_module_gateway, start_module_upstream, start_module_mcp):
     toml += cloud.provider("responses", dialect="responses", models=["gpt"]) + table(
         "models.gpt", price=PRICE
     )
+    toml += cloud.provider("vendor", kind="openai", dialect="responses", models=["gpt-5-mini", "gpt-5-nano"])
+    toml += cloud.provider("slow", dialect="openai", models=["pro"], first_token_timeout=0.3)
+    toml += table("models.gpt-5-nano", price=PRICE) + table("models.pro", price=PRICE)
     toml += box.provider("metered", dialect="openai", models=["own"], hosted=False)
     toml += table("models.own", price=PRICE) + table("tools.servers.test", **start_module_mcp().settings)
     return start_module_gateway(toml), cloud, box
@@ -163,6 +167,65 @@ def test_a_compaction_within_an_answer_is_paid_for_once(stage, stream):
     )
     reply = ask(gateway, "/v1/messages", "claude", stream=stream)
     assert cost_of(gateway, reply)[0] == 50_100 * 3000 + 2010 * 15_000
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages"])
+@pytest.mark.parametrize(("model", "tokens"), [("gpt-5-mini", 16_750), ("gpt-5-nano", 138_000)])
+def test_openais_searches_cost_a_cent_each_under_any_price(stage, model, tokens, route, stream):
+    gateway, cloud, _ = stage
+    answer = Answer("Hi").response()
+    *events, last = response_events(answer)
+    calls = [{"type": "web_search_call", "action": {"type": it}} for it in ("search", "open_page", "search")]
+    answer = answer | {"output": answer["output"] + calls}
+    cloud.queue(sse([*events, last | {"response": answer}]) if stream else answer)
+    assert cost_of(gateway, ask(gateway, route, model, stream=stream))[0] == tokens + 20_000_000
+
+
+def test_an_hour_long_cache_write_costs_twice_the_configs_input(stage):
+    gateway, cloud, _ = stage
+    written = {"cache_creation_input_tokens": 1000, "cache_creation": {"ephemeral_1h_input_tokens": 400}}
+    cloud.queue(with_usage(Answer("Hi").message(), **written))
+    assert cost_of(gateway, ask(gateway, "/v1/messages", "claude"))[0] == 138_000 + 600 * 3750 + 400 * 6000
+
+
+def test_an_empty_answer_is_paid_for_beside_the_one_that_replaces_it(stage):
+    gateway, cloud, _ = stage
+    cloud.queue(sse([{"choices": [], "usage": {"prompt_tokens": 10, "completion_tokens": 500}}, DONE]))
+    attempts = trace_of(gateway, gateway.chat("paid", stream=True))["call"]["attempt_list"]
+    assert [it["cost_nanos"] for it in attempts] == [7_530_000, 138_000]
+
+
+def test_leaving_before_the_first_word_costs_the_prompt_as_it_was_reported(stage):
+    gateway, cloud, _ = stage
+    start = Answer("Hi", input_tokens=100_000, cached_tokens=99_000).message_events()[0]
+    cloud.queue(sse([start, STALL]))
+    key = add_key(gateway, "impatient", "--budget", "1")
+    body = {"model": "claude", "messages": HI, "max_tokens": 9, "stream": True}
+    with pytest.raises(requests.Timeout):
+        gateway.post("/messages", body, key=key, timeout=1)
+    assert wait_until(lambda: budget_of(gateway, key)["spent_usd"]) == pytest.approx(0.0327, abs=0.00002)
+
+
+def test_a_prompt_that_the_gateway_gave_up_on_is_paid_for(stage):
+    gateway, cloud, _ = stage
+    cloud.queue(STALL)
+    call = trace_of(gateway, gateway.chat("pro", stream=True))["call"]
+    assert "timed out" in call["failure"] and call["cost_nanos"] == call["input_tokens"] * 3000 > 0
+
+
+@pytest.mark.parametrize("model", ["paid", "claude"])
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages"])
+def test_long_pieces_of_an_abandoned_stream_count_by_their_length(stage, route, model):
+    gateway, cloud, _ = stage
+    answer = Answer(" ".join(["x" * 379] * 10) + " END")
+    events = answer.chat_chunks() if model == "paid" else answer.message_events()
+    end = next(at for at, event in enumerate(events) if "END" in str(event))
+    cloud.queue(sse([*events[: end + 1], STALL]))
+    with ask(gateway, route, model, stream=True) as reply:
+        assert any(b"END" in line for line in reply.iter_lines(None))
+    [attempt] = trace_of(gateway, reply)["call"]["attempt_list"]
+    assert attempt["output_tokens"] > 900 and attempt["is_estimate"]
 
 
 @pytest.mark.parametrize(("model", "cost"), [("paid", None), ("unpriced", None), ("free", 0)])

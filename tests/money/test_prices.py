@@ -76,6 +76,12 @@ def test_long_cache_writes_searches_and_sound_have_their_own_prices():
     assert find_price(table_of("openai"), "whisper-1") is None
 
 
+def test_a_compaction_and_its_answer_do_not_add_up_to_a_long_prompt():
+    claude = find_price(table_of("anthropic"), "claude-sonnet-4-5")
+    own, aside = Usage(30_000, 1000), Usage(180_000, 3000)
+    assert claude.of(Usage(210_000, 4000, parts=(own, aside))) == 210_000 * 3000 + 4000 * 15_000
+
+
 @pytest.mark.parametrize(
     "usage", [Usage(10, -5), Usage(10, 10**40), Usage(10, cached=99), Usage(10, 0, 8, 8)]
 )

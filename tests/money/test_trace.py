@@ -12,7 +12,7 @@ from tests.access.clients import OPERATOR_KEY, ask, held
 from tests.money.stage import config, new_key, trace_of
 from tests.support.answers import Answer
 from tests.support.gateway import HI
-from tests.support.replies import error, sse
+from tests.support.replies import error, raw, sse
 
 PROVIDER_KEY = "provider-secret"
 TRACEPARENT = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"
@@ -46,7 +46,7 @@ def test_a_trace_shows_each_attempt_and_no_prompt_and_outlives_the_gateway(start
     assert shown.startswith(reply.headers["x-request-id"]) and "private" not in shown
     _, first, second = shown.split("\n\n")
     assert "box/free" in first and "401" in first
-    assert "1,000 in (800 cached), 100 out" in second and "$0.00234, at the config's price" in second
+    assert "1,000 in (800 cached), 100 out\n" in second and "$0.00234, at the config's price" in second
     gateway.stop()
     assert gateway.cli("trace", reply.headers["x-request-id"]).stdout == shown
     for unknown, cause in (("req_0", "No model call"), ("../data", "x-request-id")):
@@ -83,6 +83,26 @@ def test_an_upstreams_refusal_is_captured(stage):
     cloud.queue(error(400, f"Bad input for {PROVIDER_KEY}"))
     bodies = {it["kind"]: it["text"] for it in trace_of(gateway, gateway.chat("paid"))["bodies"]}
     assert "Bad input for [key]" in bodies["upstream_answer"]
+
+
+def test_credentials_in_a_body_and_control_characters_stay_off_the_terminal(stage):
+    gateway, cloud, _ = stage
+    cloud.queue(
+        raw('{"choices": [{"message": {"content": "\x9b2J\u202e"}}]}', content_type="application/json")
+    )
+    headers = dict.fromkeys(("X-Auth-Token", "X-Goog-Api-Key", "CF-Access-Client-Secret", "Cookie"), "hush")
+    reply = gateway.chat("paid", mcp={"headers": headers})
+    trace_of(gateway, reply)
+    shown = gateway.cli("trace", reply.headers["x-request-id"], "--json").stdout
+    assert shown.isascii() and "hush" not in shown
+    assert "\x9b2J\u202e" in json.loads(shown)["bodies"][2]["text"]
+
+
+def test_tokens_that_the_upstream_did_not_count_are_marked(stage):
+    gateway, cloud, _ = stage
+    cloud.queue(Answer("Hi").chat() | {"usage": None})
+    call_id = trace_of(gateway, gateway.chat("paid"))["call"]["id"]
+    assert "1 out, estimated" in gateway.cli("trace", call_id).stdout
 
 
 def test_a_call_in_flight_can_be_traced(stage):

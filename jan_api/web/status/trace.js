@@ -110,7 +110,7 @@ function attemptPart(attempt, number, call) {
       Time: dotted(...Object.entries(moments).map(([name, ms]) => ms !== null && `${name} at ${duration(ms)}`)),
       Repairs: attempt.repairs.replaceAll(",", ", "),
       Dropped: attempt.dropped.replaceAll(",", ", "),
-      Tokens: tokens(attempt, attempt.cache_write_tokens),
+      Tokens: dotted(tokens(attempt, attempt.cache_write_tokens), attempt.is_estimate && "estimated"),
       Cost: (tokensOf(attempt) || attempt.cost_nanos) && dotted(cost, PRICED_BY[attempt.priced_by]),
     }),
   );

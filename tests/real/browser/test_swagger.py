@@ -71,6 +71,7 @@ def test_every_example_is_answered(page, gateway):
         operation.locator(".opblock-summary-control").click()
     assert "x-jan-model: minilm" in answers["/embeddings"] and "relevance_score" in answers["/rerank"]
     assert all(f"x-jan-model: up/{model}" in answers[path] for path, model in SCRIPTED.items())
+    assert "smol" in answers["/unload"] and "minilm" not in answers["/unload"]
     assert "smol" not in gateway.get("/openapi.json", key="").text
 
 
