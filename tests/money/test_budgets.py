@@ -256,3 +256,21 @@ def test_two_hosts_share_a_providers_budget_and_redis_may_lose_it(
         lambda: [host.chat("paid").status_code for host in hosts] == [429, 429], "the count to come back"
     )
     assert len(cloud.requests) <= 3
+
+
+def test_spending_outlasts_a_new_price_a_rotation_and_a_kill(start_gateway, stage):
+    _, cloud, box = stage
+    toml = config(cloud, box)
+    gateway = start_gateway(toml)
+    key = add_key(gateway, "monthly", "--budget", "0.04")
+    cloud.on("/chat/completions", DEAR)
+    assert gateway.chat("paid", key=key).ok
+    gateway.write_config(toml := toml.replace("15.0", "30.0"))
+    wait_until(lambda: trace_of(gateway, gateway.chat("paid"))["call"]["cost_nanos"] == 30_003_000)
+    key = gateway.cli("keys", "rotate", "monthly").stdout.strip()
+    wait_until(lambda: gateway.chat("paid", key=key).ok)
+    wait_until(lambda: '"cost_usd": 0.045006' in gateway.cli("usage", "--json").stdout)
+    gateway.kill()
+    restarted = start_gateway(toml, home=gateway.home)
+    assert budget_of(restarted, key)["spent_usd"] == 0.045006
+    assert restarted.chat("paid", key=key).json()["error"]["code"] == "insufficient_quota"

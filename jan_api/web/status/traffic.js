@@ -53,7 +53,8 @@ function causes({ attempt_list: attempts, failure, status }) {
   const hasFailed = status >= 400 && status !== CLIENT_LEFT;
   const tries = attempts.filter((attempt) => attempt.failure && (hasFailed || attempt.failure !== failure));
   const lines = tally(tries.map((attempt) => (attempts.length > 1 ? `${attempt.member}: ` : "") + attempt.failure));
-  if (hasFailed && !tries.some((attempt) => failure.includes(attempt.failure))) lines.push([failure, 1]);
+  const isSaid = tries.some((attempt) => failure.includes(attempt.failure) || attempt.failure.endsWith(failure));
+  if (hasFailed && !isSaid) lines.push([failure, 1]);
   return lines.map(([text, times]) => html(hasFailed ? "p.failure" : "p.setback", prose(text), times > 1 && `, ${times} times`));
 }
 

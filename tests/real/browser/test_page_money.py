@@ -64,3 +64,10 @@ def test_amounts_are_rounded_as_the_commands_round_them(page, gateway):
     open_status(page, gateway)
     script = "async (amounts) => amounts.map((await import('./status/assets/format.js')).dollars)"
     assert page.evaluate(script, list(map(to_usd, amounts))) == list(map(dollars, amounts))
+
+
+def test_a_budgets_refusal_is_said_once(page, start_gateway, upstream):
+    gateway = start_gateway(upstream.provider(hosted=True, budget=5))
+    assert gateway.chat().status_code == 403
+    open_status(page, gateway)
+    expect(page.locator("#requests .failure")).to_have_text([re.compile("has a budget")])
