@@ -7,6 +7,7 @@ cannot read on after a timeout, and hands over one chunk at a time. So an exchan
 import contextlib
 import errno
 import http.client
+import io
 import os
 import select
 import socket
@@ -40,6 +41,8 @@ _IDLE_CONNECTIONS = 128
 _DRAIN_SECONDS = 0.02
 _CROSSING_SECONDS = 0.1
 _READ_BYTES = 64 * 1024
+# Enough for one event, and far cheaper to allocate.
+_TOKEN_BYTES = 960
 _WRITE_BYTES = 256 * 1024
 _MAX_HEAD_BYTES = 256 * 1024
 _MAX_INFLATED_BYTES = 64 * 2**20
@@ -239,6 +242,7 @@ class HttpExchange:
         self._response = _Response()
         self._inflater: Any = None
         self._sent_at = 0.0
+        self._read_bytes = _READ_BYTES
         self.allow(timeout)
 
     def __enter__(self) -> "HttpExchange":
@@ -306,15 +310,15 @@ class HttpExchange:
         return b""
 
     def read_all(self, limit: int) -> Generator[None, None, bytes]:
-        pieces, size = [], 0
+        body = io.BytesIO()
         while (data := self.read()) != b"":
             if data is None:
                 yield None
                 continue
-            pieces.append(data)
-            if (size := size + len(data)) > limit:
+            body.write(data)
+            if body.tell() > limit:
                 raise UpstreamError("down", f"sent an answer of over {limit >> 20} MB")
-        return b"".join(pieces)
+        return body.getvalue()
 
     def read_error(self) -> bytes:
         """As much of an error's body as comes soon. Its status counts even if the rest is cut off."""
@@ -389,7 +393,7 @@ class HttpExchange:
         if self._deadline is not None:
             self._start_wait()
         try:
-            data = self._sock.recv(_READ_BYTES)
+            data = self._sock.recv(self._read_bytes)
         except (TimeoutError, BlockingIOError):
             self._deadline = self._deadline or clock.now() + self._allowed - TICK_SECONDS
             if self._client.is_dead and self._allowed > DEAD_SECONDS:
@@ -404,6 +408,7 @@ class HttpExchange:
             self._deadline = None
             self._time_each_read(min(self._allowed, TICK_SECONDS))
         self._feed(data)
+        self._read_bytes = _TOKEN_BYTES if len(data) < _TOKEN_BYTES and self._each_read else _READ_BYTES
         return len(data)
 
     def _feed(self, data: bytes) -> None:
