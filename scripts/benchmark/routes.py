@@ -52,7 +52,9 @@ def _model_cases() -> Iterator[Case]:
         yield Case(f"Agent's turn, {route}", 500, functools.partial(agent, dialect, model))
 
     def infill(size: int) -> Request:
-        return _passed("/infill", _LLAMA, "input_prefix", author.prose(size), answer_bytes=100)
+        script = Script(count=100)
+        body = {"model": _LLAMA, "input_prefix": author.prose(size), "input_suffix": str(script)}
+        return Request.posting("/infill", body, script)
 
     yield Case("`/infill`, 10 KB of code", 100_000, infill, _check_passed)
     yield Case("Transcription of 1 MB", 10_000_000, _transcription, _check_passed)
@@ -60,13 +62,12 @@ def _model_cases() -> Iterator[Case]:
     yield Case("An image of 2 MB", 20_000_000, _asking("/images/generations", "prompt"), _check_passed)
 
 
-def _passed(path: str, model: str, field: str, text: str, answer_bytes: int) -> Request:
-    script = Script(count=answer_bytes)
-    return Request.posting(f"/v1{path}", {"model": model, field: f"{text} {script}"}, script)
-
-
 def _asking(path: str, field: str) -> Callable[[int], Request]:
-    return functools.partial(_passed, path, MODEL, field, "A lighthouse.")
+    def request(answer_bytes: int) -> Request:
+        script = Script(count=answer_bytes)
+        return Request.posting(path, {"model": MODEL, field: f"A lighthouse. {script}"}, script)
+
+    return request
 
 
 def _transcription(size: int) -> Request:

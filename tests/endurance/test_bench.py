@@ -50,3 +50,9 @@ def test_a_run_prints_its_tables(home):
     command = [sys.executable, "-m", "scripts.benchmark", "--alone", "--workload=claude", "--seconds=0.1"]
     result = home.run(command, cwd=REPOSITORY)
     assert "### CPU per request" in result.stdout and "### Targets" in result.stdout, result.stderr
+
+
+@pytest.mark.real
+def test_every_route_gives_right_replies(home):
+    result = home.run([sys.executable, "-m", "scripts.benchmark", "routes"], cwd=REPOSITORY, timeout=300)
+    assert "### Routes" in result.stdout, result.stderr
