@@ -135,6 +135,8 @@ def _projection(fields: _Fields, shapes: dict[str, tuple[int, ...]]) -> Projecti
 
 
 class _Reader:
+    """Reads the values of one open GGUF file's header, in order."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._size = os.fstat(file.fileno()).st_size

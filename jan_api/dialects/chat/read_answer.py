@@ -11,6 +11,8 @@ from jan_api.wire import encode
 
 
 class ChatReader(EventReader):
+    """Reads the first choice of one chat answer, whole or streamed, as neutral events."""
+
     shape = CHUNK
 
     def __init__(self, ids: CallIds, names: dict[str, str], estimate: int) -> None:

@@ -18,6 +18,8 @@ def wants_usage(fields: Fields) -> bool:
 
 
 class ChatWriter:
+    """Writes one call's answer for a chat client, whole or as a stream, on that call's thread."""
+
     def __init__(self, model: str, fields: Fields, prompt: Prompt | None) -> None:
         self._fields = fields
         self._head: Json = {

@@ -23,6 +23,8 @@ _OAUTH_BETA = "oauth-2025-04-20"
 
 
 class Messages(Dialect):
+    """Anthropic's API: its codecs, its headers, and what it demands of a request whoever serves it."""
+
     name = "messages"
     vendor = "Anthropic"
     path = "/messages"

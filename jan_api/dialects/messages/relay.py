@@ -19,6 +19,8 @@ _REQUIRED: dict[str, list[tuple[str, object]]] = {
 
 
 class MessagesRelay(Decoder[bytes]):
+    """Relays one Messages answer, and passes its calls through the answer's repairs."""
+
     shape = EVENT
 
     def __init__(self, ids: CallIds) -> None:

@@ -23,6 +23,8 @@ _DELTAS = {
 
 
 class MessagesWriter:
+    """Writes one call's answer for a Messages client, whole or as a stream, on that call's thread."""
+
     def __init__(self, model: str, fields: Fields, prompt: Prompt | None) -> None:
         self._model = model
         self._has_started = False

@@ -23,6 +23,8 @@ _FEWEST_OUTPUT_TOKENS = 16
 
 
 class Responses(Dialect):
+    """OpenAI's Responses API. An upstream is used without its store, since the gateway has one of its own."""
+
     name = "responses"
     path = "/responses"
     read_fields = frozenset(

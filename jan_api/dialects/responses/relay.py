@@ -29,6 +29,8 @@ class Snapshot(Struct):
 
 
 class ResponsesRelay(Decoder[bytes | Snapshot]):
+    """Relays one Responses answer. It keeps each call's id and repairs alike wherever the stream repeats it."""
+
     shape = EVENT
 
     def __init__(self, ids: CallIds) -> None:
