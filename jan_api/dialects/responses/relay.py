@@ -29,7 +29,7 @@ class Snapshot(Struct):
 
 
 class ResponsesRelay(Decoder[bytes | Snapshot]):
-    """Relays one Responses answer. It keeps each call's id and repairs alike wherever the stream repeats it."""
+    """Relays one Responses answer. A call is mended alike wherever the stream repeats it."""
 
     shape = EVENT
 
