@@ -47,7 +47,7 @@ def test_what_its_own_messages_route_would_ignore_is_translated(start_llama, sta
     assert ask().json()["id"].startswith("chatcmpl-")
     assert ask(tools=[search]).status_code == 400
     only_yes = {"type": "json_schema", "schema": {"enum": ["yes"]}}
-    assert '"yes"' in ask(output_config={"format": only_yes}).json()["content"][0]["text"]
+    assert '"yes"' in ask(output_config={"format": only_yes}, temperature=0).json()["content"][0]["text"]
     pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
     reply = ask(messages=[{"role": "user", "content": [pdf]}])
     assert (reply.status_code, "cannot read the document" in reply.text) == (400, True)

@@ -8,6 +8,7 @@ from tests.support import kit
 from tests.support.browser import press
 from tests.support.tables import table
 from tests.telemetry.stage import OPERATOR
+from tests.tools.rig import search_config
 
 # These need the id of something that the caller has made; and only the operator's command may pull.
 NO_EXAMPLE = {"/responses/{id}", "/approvals/{id}", "/api/pull"}
@@ -35,6 +36,13 @@ def gateway(start_module_gateway, start_module_upstream, tmp_path_factory):
     return start_module_gateway(OPERATOR + engine + table("models.smol", args=FIM_ARGS) + provider)
 
 
+def authorize(page, key):
+    page.locator(".auth-wrapper .authorize").click()
+    page.locator(".auth-container input").first.fill(key)
+    page.locator(".auth-container .authorize").first.click()
+    page.locator(".close-modal").click()
+
+
 def try_out(page, path):
     operation = page.locator(".opblock", has=page.locator(f"[data-path='{path}']"))
     operation.locator(".opblock-summary-control").click()
@@ -57,13 +65,14 @@ def test_every_example_is_answered(page, gateway):
     page.goto(gateway.root)
     opened_early = try_out(page, "/chat/completions")
     expect(opened_early).to_contain_text("Authorize, and a model is filled in")
-    page.locator(".auth-wrapper .authorize").click()
-    page.locator(".auth-container input").first.fill(gateway.key)
-    page.locator(".auth-container .authorize").first.click()
-    page.locator(".close-modal").click()
+    authorize(page, gateway.key)
     expect(opened_early).not_to_contain_text("Authorize, and")
     assert "x-jan-model: smol" in execute(opened_early)
-    paths = gateway.get("/openapi.json").json()["paths"].keys() - NO_EXAMPLE - {"/chat/completions"}
+    paths = (
+        gateway.get("/openapi.json").json()["paths"].keys()
+        - NO_EXAMPLE
+        - {"/chat/completions", "/alpha/search"}
+    )
     answers = {}
     for path in sorted(paths):
         operation = try_out(page, path)
@@ -73,6 +82,13 @@ def test_every_example_is_answered(page, gateway):
     assert all(f"x-jan-model: up/{model}" in answers[path] for path, model in SCRIPTED.items())
     assert "smol" in answers["/unload"] and "minilm" not in answers["/unload"]
     assert "smol" not in gateway.get("/openapi.json", key="").text
+
+
+def test_the_example_of_a_search_is_answered_once_there_is_a_server(page, start_gateway, tmp_path):
+    gateway = start_gateway(search_config(tmp_path / "calls"))
+    page.goto(gateway.root)
+    authorize(page, gateway.key)
+    assert "Results for: llama.cpp" in execute(try_out(page, "/alpha/search"))
 
 
 @pytest.mark.parametrize("path", ["/", "/v1"])
