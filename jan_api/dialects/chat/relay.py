@@ -36,7 +36,6 @@ class ChatRelay(Decoder[bytes]):
 
     def read(self, chunk: Chunk, data: bytes) -> None:
         if self.has_output and self._pass_piece(chunk, data):
-            self.note_output(_text_of(chunk))
             return
         self._note(chunk, data)
         if chunk.choices or (self._wants_usage if chunk.usage else chunk.choices is not None):
@@ -92,18 +91,21 @@ class ChatRelay(Decoder[bytes]):
         choice, delta = choices[0], choices[0].delta
         if choice.finish_reason or choice.index not in self._menders:
             return False
+        text = choice.text
         if self._is_chat:
             mender = self._menders[choice.index]
             if delta is None or delta.role or chunk.object != _CHUNK_OBJECT or mender.is_stopped:
                 return False
             if delta.tool_calls:
                 return self._pass_arguments(mender, delta, data)
-            if type(delta.content) is list:
+            if isinstance(content := delta.content, list):
                 return False
-            if not delta.content:
+            if not content:
                 mender.note_reasoning(delta)
-            elif mender.text and type(delta.content) is str:
-                data = self._repair_text(mender.repair_text(delta.content), delta.content, chunk, data)
+            elif mender.text:
+                data = self._repair_text(mender.repair_text(content), content, chunk, data)
+            text = content or delta.reasoning_content or delta.reasoning
+        self.note_output(text or "")
         self.items.append(_FRAME % data.replace(b"\n", b" "))
         return True
 
@@ -113,6 +115,7 @@ class ChatRelay(Decoder[bytes]):
         has_prose = delta.content or delta.reasoning_content or delta.reasoning or delta.reasoning_details
         if has_prose or len(calls) > 1 or not (slot := mender.tracker.extend(calls[0])):
             return False
+        self.note_output(slot.pieces[-1])
         for frame in mender.calls[slot.position].relay(slot.pieces[-1], data, _with_arguments):
             self._add(frame)
         return True
@@ -169,16 +172,6 @@ class ChatRelay(Decoder[bytes]):
                 raise malformed()
             self._menders[index] = ChoiceMender(self._ids, self.repair)
         return self._menders[index]
-
-
-def _text_of(piece: Chunk) -> str:
-    """Of a chunk that was passed on. Hosted models send many tokens in one."""
-    assert piece.choices
-    if (said := piece.choices[0].delta) is None:
-        return piece.choices[0].text or ""
-    if said.tool_calls and (function := said.tool_calls[0].function):
-        return str(function.arguments or "")
-    return str(said.content or said.reasoning_content or said.reasoning or "")
 
 
 def _may_need_mending(choice: Choice) -> bool:
