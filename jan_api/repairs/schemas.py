@@ -72,6 +72,8 @@ def repair_schema(schema: Json, style: SchemaStyle) -> Json:
 
 
 class _Repair:
+    """Fits one schema, and all that it nests or refers to, to one style of upstream."""
+
     def __init__(self, root: Json, style: SchemaStyle) -> None:
         self._references = References(root)
         self._style = style

@@ -15,6 +15,8 @@ from jan_api.wire import Fields, present, read_value
 
 
 class Chat(Dialect):
+    """OpenAI's chat API, which every engine and most providers speak."""
+
     name = "chat"
     path = "/chat/completions"
     read_fields = frozenset(

@@ -20,6 +20,8 @@ class Slot:
 
 
 class CallTracker:
+    """The tool calls of one choice of a chat answer, put together from their deltas."""
+
     def __init__(self, ids: CallIds) -> None:
         # Those whose call has opened, in order.
         self.slots: list[Slot] = []

@@ -8,6 +8,8 @@ from jan_api.wire import encode
 
 
 class MessagesReader(EventReader):
+    """Reads one Messages answer, whole or streamed, as neutral events."""
+
     shape = EVENT
 
     def __init__(self, ids: CallIds, names: dict[str, str], estimate: int) -> None:
